@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DUCKDB_ICEBERG := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hudilike-ci/duckdb-iceberg
 
-.PHONY: demo test lint model simulate crash bench iceberg-clients
+.PHONY: demo test judges lint model simulate crash bench iceberg-clients
 
 demo: $(VENV)/.installed
 	@$(BIN)/python docs/demo.py
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# Spark and Trino read and write our tables. Maven fetches them on first use.
+judges: $(VENV)/.installed-judges
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 900 tests/judges $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

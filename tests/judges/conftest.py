@@ -1,0 +1,1 @@
+from tests.storage.minio import minio  # noqa: F401
