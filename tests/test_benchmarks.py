@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pyarrow as pa
@@ -38,7 +39,7 @@ def pages():
 def test_a_quick_run_measures_every_target_and_leaves_nothing_behind(tmp_path):
     before = pages()
     results = main(["--quick", f"--folder={tmp_path}", f"--results={tmp_path / 'results.json'}"])
-    assert set(results) == set(WORKLOADS)
+    assert set(results) == set(WORKLOADS) - {"spark"}
     systems = {name for result in results.values() for s in result.samples.values() for name in s}
     for target in targets.targets(QUICK):
         if not target.systems or systems.intersection(target.systems):
@@ -113,8 +114,8 @@ def test_a_target_is_judged_against_the_fastest_peer(ours_s, ratio, is_met):
 
 def test_the_page_is_rewritten_only_between_its_markers(tmp_path):
     copy, result = shutil.copy(PAGE, tmp_path / PAGE.name), upserts(hudilike=0.02, lance=0.01)
-    page.rewrite(copy, {}, FULL)
-    empty = copy.read_text()
+    page.rewrite(copy, {"uuid": result}, FULL)
+    before = copy.read_text()
     result.cap("Upsert of 100", "iceberg", 10)
     page.rewrite(copy, {"upsert": result}, FULL)
     assert "| Upsert of 100 | 20 ms | 10 ms | over 10 s |" in copy.read_text()
@@ -122,6 +123,28 @@ def test_the_page_is_rewritten_only_between_its_markers(tmp_path):
         copy.read_text()
     )
     assert OURS in ElementTree.parse(tmp_path / "performance-flat.svg").getroot().itertext()
-    page.rewrite(copy, {}, FULL)
-    assert copy.read_text() == empty
-    assert empty.count("<!-- end -->") == PAGE.read_text().count("<!-- generated")
+    page.rewrite(copy, {"uuid": upserts(hudilike=0.02, lance=0.01)}, FULL)
+    assert copy.read_text() == before
+    assert before.count("<!-- end -->") == PAGE.read_text().count("<!-- generated")
+
+
+def test_a_run_of_spark_and_a_run_of_the_peers_keep_each_others_figures(tmp_path):
+    def around_spark(text):
+        before, _, rest = text.partition("<!-- generated: spark -->")
+        return before, *rest.split("<!-- end -->", 1)
+
+    copy = shutil.copy(PAGE, tmp_path / PAGE.name)
+    page.rewrite(copy, {"spark": replace(upserts(hudilike=0.02, spark=5), machine="big")}, FULL)
+    before, spark, after = around_spark(copy.read_text())
+    assert "| Upsert of 100 | 20 ms | 5,000 ms | 250 |" in spark
+    assert "Machine: big" in spark
+    assert (before, after) == around_spark(PAGE.read_text())[::2]
+
+    page.rewrite(copy, {"upsert": upserts(hudilike=1, lance=2)}, FULL)
+    assert around_spark(copy.read_text())[1] == spark
+
+
+def test_spark_asks_for_java_before_anything_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    with pytest.raises(SystemExit, match="needs Java 17"):
+        main(["--quick", "--systems=hudilike,spark", f"--folder={tmp_path}"])

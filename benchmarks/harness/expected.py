@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchmarks.systems.base import Between, Query
+from benchmarks.systems.base import Between, Query, sums
 
 Answer = pa.Table | int | list[float]
 
@@ -45,10 +45,6 @@ class Expected:
         values = self._rows[where.column]
         inside = pc.and_(pc.greater_equal(values, where.low), pc.less_equal(values, where.high))
         return self._live[inside.to_numpy()[self._live]]
-
-
-def sums(rows: pa.Table) -> list[float]:
-    return [pc.sum(column).as_py() for column in rows.columns]
 
 
 def _check_rows(found: pa.Table, wanted: pa.Table, live: np.ndarray) -> None:

@@ -68,7 +68,8 @@ class Run:
         return [
             self.worker(name)
             for name in self.systems
-            if (SYSTEMS[name].has_partitions or not partitioned)
+            if SYSTEMS[name].role != "engine"
+            and (SYSTEMS[name].has_partitions or not partitioned)
             and (name != COPY_ON_WRITE or copy_on_write)
             and (SYSTEMS[name].cap_s is None or capped)
         ]

@@ -24,11 +24,15 @@ def serve(name: str) -> None:
 
     entry = SYSTEMS[name]
     module, adapter = entry.adapter.split(":")
-    subject = Subject(getattr(import_module(f"benchmarks.systems.{module}"), adapter))
+    system = getattr(import_module(f"benchmarks.systems.{module}"), adapter)
+    subject = Subject(system)
     # pyarrow imports these on first use: pandas, if it is installed, and its query engine.
     pa.array([0])
     import_module("pyarrow.acero")
-    reply(None, f"{entry.package} {version(entry.package)}")
+    jars = (" ".join(artifact.split(":")[1:]) for artifact in entry.jars)
+    reply(
+        None, ", ".join([f"{entry.package} {version(entry.package)}", *jars, *system.libraries()])
+    )
     while sys.stdin.buffer.peek(1):
         step, arguments = pickle.load(sys.stdin.buffer)
         try:

@@ -5,11 +5,11 @@ results are checked after it stops.
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from benchmarks.harness.expected import Answer, Expected, sums
+from benchmarks.harness.expected import Answer, Expected
 from benchmarks.systems.base import Between, Query, Shape, System, Value
 
 T = TypeVar("T")
@@ -74,13 +74,12 @@ class Subject:
             self._expected = Expected([f.read_all() for f in files], merges=self.system.merges)
         return self._expected
 
-    def _take(self, path: Path) -> pa.Table:
+    def _take(self, path: Path) -> Any:
         self.inputs.append(path)
         self._expected = None
-        return read_input(path)
+        return self.system.prepare(read_input(path))
 
     def _answer(self, query: Query) -> Answer:
         if query.answer == "count":
             return self.system.count(query)
-        rows = self.system.read(query)
-        return sums(rows.select(query.columns)) if query.answer == "sums" else rows
+        return self.system.sums(query) if query.answer == "sums" else self.system.read(query)

@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.harness.results import Results
 from benchmarks.harness.run import Size
 from benchmarks.report import charts, tables, targets
+from benchmarks.systems import SPARK
 from benchmarks.workloads import files, life, refresh
 from benchmarks.workloads.steps import LOAD, upsert_of
 
@@ -28,13 +29,36 @@ def sections(results: Results) -> dict[str, str]:
 
 
 def printed(results: Results, size: Size) -> str:
-    parts = [f"## {section}\n\n{table}" for section, table in sections(results).items()]
-    verdicts = targets.table(results, size, measured_only=True)
-    return "\n\n".join([*parts, f"## targets\n\n{verdicts}", tables.machines(results)])
+    parts = sections(results)
+    if parts:
+        parts["targets"] = targets.table(results, size, measured_only=True)
+    if "spark" in results:
+        parts["spark"] = tables.against(results["spark"], SPARK)
+    titled = (f"## {section}\n\n{table}" for section, table in parts.items())
+    return "\n\n".join([*titled, tables.machines(results)])
 
 
 def rewrite(page: Path, results: Results, size: Size) -> None:
-    """Fill in the text between the page's markers, and draw its charts beside it."""
+    """Fill in the text between the page's markers, and draw its charts beside it.
+
+    Spark's section and the rest each name their own machine, so either stays as it is while only
+    the other has results.
+    """
+    spark = results.get("spark")
+    others = {name: result for name, result in results.items() if name != "spark"}
+    parts = _with_targets_and_charts(page, others, size) if others else {}
+    if spark:
+        parts["spark"] = f"{tables.against(spark, SPARK)}\n\n{tables.machines({'spark': spark})}"
+
+    def filled(match: re.Match[str]) -> str:
+        if not (spark if match[2] == "spark" else others):
+            return match[0]
+        return f"{match[1]}\n{parts.get(match[2]) or 'Not measured.'}\n\n{match[3]}"
+
+    page.write_text(_MARKED.sub(filled, page.read_text()))
+
+
+def _with_targets_and_charts(page: Path, results: Results, size: Size) -> dict[str, str]:
     parts = sections(results)
     parts |= {"machine": tables.machines(results), "targets": targets.table(results, size)}
     for section, works in _charted(size).items():
@@ -43,11 +67,7 @@ def rewrite(page: Path, results: Results, size: Size) -> None:
             chart = page.with_name(f"{page.stem}-{section}.svg")
             chart.write_text(charts.bars(panels))
             parts[section] += f"\n\n![Median times as bars]({chart.name})"
-
-    def filled(match: re.Match[str]) -> str:
-        return f"{match[1]}\n{parts.get(match[2]) or 'Not measured.'}\n\n{match[3]}"
-
-    page.write_text(_MARKED.sub(filled, page.read_text()))
+    return parts
 
 
 def _charted(size: Size) -> dict[str, list[tuple[str, str]]]:

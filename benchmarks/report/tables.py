@@ -53,6 +53,18 @@ def by_size(result: Result) -> str:
     return markdown(["Work", *sizes, "Ratio"], map(row, works))
 
 
+def against(result: Result, system: str) -> str:
+    """Our works beside one other system's, with their time over ours."""
+
+    def row(work: str) -> list[str]:
+        medians = result.medians(work)
+        times = (cell(result, work, name) for name in (OURS, system))
+        return [work, *times, number(medians[system] / medians[OURS])]
+
+    header = ["Work", SYSTEMS[OURS].title, SYSTEMS[system].title, "Ratio"]
+    return markdown(header, map(row, result.samples))
+
+
 def machines(results: Results) -> str:
     workloads: dict[str, list[str]] = {}
     for name, result in results.items():

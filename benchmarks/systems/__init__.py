@@ -9,7 +9,8 @@ class Entry:
     name: str
     title: str
     adapter: str
-    role: Literal["ours", "peer", "limit"]
+    # An engine runs only in a workload of its own, and counts for no target.
+    role: Literal["ours", "peer", "limit", "engine"]
     # The distribution whose version is reported.
     package: str
     # What an environment of its own needs. With none, it runs in ours.
@@ -17,13 +18,18 @@ class Entry:
     has_partitions: bool = True
     # An upsert that takes longer is stopped.
     cap_s: float | None = None
+    # The Maven artifacts that join PySpark's own jars.
+    jars: tuple[str, ...] = ()
 
 
 _LANCE = ("pylance==15.*", "numpy")
 _PAIMON = ("pypaimon==2.1.*", "pypaimon-rust==0.4.*")
 _ICEBERG = ("pyiceberg[pyarrow,pyiceberg-core,sql-sqlite]==0.12.*", "numpy")
+_SPARK = ("pyspark==3.5.7", "pyarrow", "numpy")
+_HUDI = ("org.apache.hudi:hudi-spark3.5-bundle_2.12:1.1.1",)
 
 OURS, COPY_ON_WRITE, DELTA, PARQUET = "hudilike", "hudilike-cow", "deltalake", "parquet"
+SPARK = "spark"
 SYSTEMS = {
     entry.name: entry
     for entry in (
@@ -35,5 +41,6 @@ SYSTEMS = {
         Entry(DELTA, "deltalake", "delta:Delta", "peer", "deltalake"),
         Entry("iceberg", "PyIceberg", "iceberg:Iceberg", "peer", "pyiceberg", _ICEBERG, cap_s=10),
         Entry(PARQUET, "Plain Parquet", "parquet:Parquet", "limit", "pyarrow", (), False),
+        Entry(SPARK, "Spark with Hudi", "spark:Spark", "engine", "pyspark", _SPARK, jars=_HUDI),
     )
 }

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -63,6 +63,15 @@ class System(ABC):
     def __init__(self, folder: Path, shape: Shape) -> None:
         self.folder, self.shape = folder, shape
 
+    @classmethod
+    def libraries(cls) -> list[str]:
+        """The names and versions of what it runs on, beyond its package and jars."""
+        return []
+
+    def prepare(self, rows: pa.Table) -> Any:
+        """Put an input into the system's own memory, before the clock starts."""
+        return rows
+
     @abstractmethod
     def load(self, rows: pa.Table) -> None:
         """Create the table, with its rows and any index."""
@@ -79,12 +88,19 @@ class System(ABC):
     def count(self, query: Query) -> int:
         return len(self.read(query))
 
+    def sums(self, query: Query) -> list[float]:
+        return sums(self.read(query).select(query.columns))
+
     def get(self, key: Value) -> pa.Table:
         return self.read(Query(where=Between(self.shape.key, key, key)))
 
     def close(self) -> None:
         """Most systems hold nothing that needs closing."""
         return
+
+
+def sums(rows: pa.Table) -> list[float]:
+    return [pc.sum(column).as_py() for column in rows.columns]
 
 
 def _literal(value: Value) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.harness.results import Results
 from benchmarks.harness.run import Run
-from benchmarks.workloads import files, life, merge, refresh, scale
+from benchmarks.workloads import files, life, merge, refresh, scale, spark
 
 _SEPARATE: dict[str, Callable[[Run], None]] = {
     "month": partial(life.variant, name="month", by_month=True),
@@ -17,6 +17,7 @@ _SEPARATE: dict[str, Callable[[Run], None]] = {
     "refresh": refresh.measure,
     "merge": merge.measure,
     "files": files.measure,
+    "spark": spark.measure,
 }
 WORKLOADS = (*life.CORE, *_SEPARATE)
 
