@@ -31,7 +31,8 @@ def statistics(zones: ZoneMap, rows: int, columns: Mapping[str, Column]) -> Json
             found["null_value_counts"][column.id] = nulls
         if isinstance(low, float):
             # A zone map does not tell of NaNs, which engines sort above every number.
-            low, high = None if math.isnan(low) else low or -0.0, None
+            # Nor does it know the sign of a zero, and Spark answers `min` from the lower bound.
+            low, high = None if math.isnan(low) or low == 0 else low, None
         for side, value in (("lower_bounds", low), ("upper_bounds", high)):
             if value is not None:
                 found[side][column.id] = encode_value(value, column.kind)

@@ -6,7 +6,9 @@ from itertools import chain
 
 from hudilike.errors import CorruptTableError
 from hudilike.iceberg.columns import Json
-from hudilike.iceberg.folder import DATA, MANIFESTS, Folder, Name, version_path
+from hudilike.iceberg.folder import Folder, Name, version_path
+from hudilike.iceberg.manifests import DELETED
+from hudilike.iceberg.strays import find_strays
 from hudilike.iceberg.view import refresh
 from hudilike.metadata.settings import duration_ms
 from hudilike.runtime import Runtime, run_in_order
@@ -17,50 +19,66 @@ _REQUESTS_AHEAD = 32
 
 def clean_view(runtime: Runtime, slots: Slots) -> None:
     folder = Folder(runtime.storage)
-    # A first refresh that crashed has left rows, which only a later version lets go of.
-    if not (folder.newest() or runtime.storage.names(DATA) or runtime.storage.names(MANIFESTS)):
+    # Any file counts, since a first refresh that crashed has left rows and no version.
+    if not (before := folder.files()):
         return
+    # No refresh can have written for a later version. Such files are left from before a sweep.
+    under_way = folder.newest() + 1
     refresh(runtime, slots, slots.latest)
-    versions = folder.versions()
-    grace_ms = duration_ms(slots.seen.definition.setting("reader_grace"))
+    definition = slots.seen.definition
+    # The versions come first, so that the listing has all the files that they need.
+    versions, files = folder.versions(), folder.files()
+    grace_ms = duration_ms(definition.setting("reader_grace"))
     try:
-        kept = _in_use(folder, versions, runtime.clock.now_ms(), grace_ms)
-        needed = _files_of(runtime, kept.values())
+        kept = _in_use(folder, versions, files, runtime.clock.now_ms(), grace_ms)
+        needed = _files_of(runtime, kept.values(), files)
     except CorruptTableError:
         if folder.versions() == versions:
             raise
         return  # Another clean is at work.
-    unused = [
-        f"{place}/{name}"
-        for place in (MANIFESTS, DATA)
-        for name in map(Name.parse, runtime.storage.names(place))
-        if name and name.version <= versions[-1] and name not in needed
-    ]
+    if not kept or versions[-1] not in {*kept} & {*folder.versions()}:
+        return  # An engine or another clean has come between.
+
+    def is_unused(path: str) -> bool:
+        if (name := Name.parse(path)) is None or name in needed:
+            return False
+        return name.version <= versions[-1] or (path in before and name.version > under_way)
+
     # Versions first, so that a crash leaves none without its files.
     _delete(runtime, [version_path(version) for version in versions if version not in kept])
-    _delete(runtime, unused)
+    strays = find_strays(folder.storage, files, definition.id)
+    _delete(runtime, [*filter(is_unused, sorted(files)), *strays])
 
 
-def _in_use(folder: Folder, versions: Sequence[int], now_ms: int, grace_ms: int) -> dict[int, Json]:
-    """The newest version, and those that were superseded within the grace."""
-    version = versions[-1]
-    kept = {version: folder.metadata(version)}
-    limit_ms = max(now_ms, kept[version]["last-updated-ms"]) - grace_ms
-    while kept[version]["last-updated-ms"] > limit_ms and version - 1 in versions:
-        version -= 1
-        kept[version] = folder.metadata(version)
+def _in_use(
+    folder: Folder, versions: Sequence[int], files: set[str], now_ms: int, grace_ms: int
+) -> dict[int, Json]:
+    """Our newest version, and those that were superseded within the grace."""
+    kept: dict[int, Json] = {}
+    for version in reversed(versions):
+        if metadata := folder.metadata(version, files):
+            kept[version] = metadata
+            now_ms = max(now_ms, metadata["last-updated-ms"])
+            if metadata["last-updated-ms"] <= now_ms - grace_ms:
+                break
+        if version - 1 not in versions:
+            break
     return kept
 
 
-def _files_of(runtime: Runtime, versions: Iterable[Json]) -> set[Name | None]:
+def _files_of(runtime: Runtime, versions: Iterable[Json], files: set[str]) -> set[Name | None]:
+    """Return what the versions need. An engine may have swept away manifests of the past."""
+    present = set(map(Name.parse, files))
+
     def records(locations: set[str]) -> Iterable[Json]:
-        reads = (partial(Folder(runtime.storage).records, location) for location in locations)
+        read = Folder(runtime.storage).records
+        reads = (partial(read, place) for place in locations if Name.parse(place) in present)
         return chain.from_iterable(run_in_order(runtime.executor, reads, ahead=_REQUESTS_AHEAD))
 
     lists = {snapshot["manifest-list"] for version in versions for snapshot in version["snapshots"]}
     manifests = {manifest["manifest_path"] for manifest in records(lists)}
-    files = {entry["data_file"]["file_path"] for entry in records(manifests)}
-    return set(map(Name.parse, lists | manifests | files))
+    live = {e["data_file"]["file_path"] for e in records(manifests) if e["status"] != DELETED}
+    return set(map(Name.parse, lists | manifests | live))
 
 
 def _delete(runtime: Runtime, paths: Iterable[str]) -> None:

@@ -13,12 +13,13 @@ from hudilike.storage import Storage
 
 @dataclass(frozen=True)
 class Draft:
-    """The version's number is also the sequence number of the snapshot that it adds."""
+    """A snapshot that is being written, and the version that will publish it."""
 
     folder: Folder
     version: int
     attempt: str
     snapshot_id: int
+    sequence: int
     definition: Definition
     columns: Columns
     spec: Spec
@@ -29,8 +30,16 @@ class Draft:
 
     def digest(self, paths: Iterable[str]) -> str:
         """Equal only for the same files of the table under the same schema."""
-        text = "\0".join([str(self.columns.schema["schema-id"]), *paths])
-        return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+        return self.digests(["\0".join(paths)])[0]
+
+    def digests(self, paths: Iterable[str]) -> list[str]:
+        """Return the digest of the first path, of the first two, and so on."""
+        state = hashlib.blake2b(str(self.columns.schema["schema-id"]).encode(), digest_size=12)
+        found = []
+        for path in paths:
+            state.update(f"\0{path}".encode())
+            found.append(state.hexdigest())
+        return found
 
     def write(self, folder: str, source: str, ending: str, data: bytes | memoryview) -> str:
         """Returns the file's location."""

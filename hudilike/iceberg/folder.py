@@ -1,12 +1,13 @@
 """The view's files, and the numbered versions of its metadata.
 
 The highest version is the view. It is never removed, so one that a paused process creates
-below it counts for nothing.
+below it counts for nothing. The folder is also the `location` that engines are told of, so
+whatever they write or sweep stays inside it.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -22,11 +23,15 @@ MANIFESTS = f"{ROOT}/manifests"
 DATA = f"{ROOT}/data"
 
 # It covers all that is ours in the view: the names of files, and the `hudilike.` keys.
-FORMAT_KEY, FORMAT = "hudilike.view-format", 1
+FORMAT_KEY, FORMAT = "hudilike.view-format", 2
 
-_HINT = f"{METADATA}/version-hint.text"
-_VERSION = re.compile(r"v([0-9]+)\.metadata\.json")
-_NAME = re.compile(r"([0-9]+)-([0-9a-f]+)-([0-9a-f]+)-(.+)")
+HINT = f"{METADATA}/version-hint.text"
+# Hadoop leaves this beside a hint that it wrote, and rejects any later hint that differs.
+HINT_CHECKSUM = f"{METADATA}/.version-hint.text.crc"
+
+# An engine that commits to the folder may compress its version.
+_VERSION = re.compile(rf"{re.escape(METADATA)}/v([0-9]+)(\.gz)?\.metadata\.json(\.gz)?")
+_NAME = re.compile(r"([0-9]+)-([0-9a-f]{12})-([0-9a-f]{24})-(.+)")
 
 
 @dataclass(frozen=True)
@@ -54,20 +59,30 @@ class Folder:
     storage: Storage
 
     def location(self, path: str) -> str:
-        return f"{self.storage.uri}/{path}"
+        """Return the URL under which engines find a file of the table."""
+        return url_of(f"{self.storage.uri}/{path}")
+
+    def files(self) -> set[str]:
+        """List all that is in the view's folder, by its path in the table."""
+        return {f"{ROOT}/{path}" for path in self.storage.walk(ROOT)}
 
     def versions(self) -> list[int]:
-        matches = map(_VERSION.fullmatch, self.storage.names(METADATA))
-        return sorted(int(match[1]) for match in matches if match)
+        return versions_in(f"{METADATA}/{name}" for name in self.storage.names(METADATA))
 
     def newest(self) -> int:
         """0 if there is no view."""
         return max(self.versions(), default=0)
 
-    def metadata(self, version: int) -> Json:
-        with _reading(path := version_path(version)):
+    def metadata(self, version: int, files: set[str]) -> Json | None:
+        """Read one of the versions among `files`. Return None if an engine committed it."""
+        if (path := version_path(version)) not in files:
+            return None
+        with _reading(path):
             try:
                 metadata: Json = json.loads(self.storage.read(path))
+                # Engines copy our properties, but they all keep this log, and we never do.
+                if "metadata-log" in metadata:
+                    return None
                 format_ = int(metadata["properties"][FORMAT_KEY])
             except (ValueError, KeyError, TypeError) as error:
                 raise CorruptTableError("hudilike did not write it like this") from error
@@ -90,12 +105,29 @@ class Folder:
     def point_at(self, version: int) -> None:
         """Set the hint for engines that take a folder. A late writer corrects its own."""
         try:
-            hinted = self.storage.read(_HINT)
+            hinted = self.storage.read(HINT)
         except FileNotFoundError:
             hinted = b""
         while hinted != (wanted := str(version).encode()):
-            self.storage.replace(_HINT, hinted := wanted)
+            self.storage.replace(HINT, hinted := wanted)
             version = self.newest()
+
+
+def url_of(location: str) -> str:
+    """Give a local path the scheme that Trino needs.
+
+    Engines do not unescape a location, so one with `?` or `#` would be cut short as a URL.
+    """
+    return f"file://{location}" if re.fullmatch("/[^?#]*", location) else location
+
+
+def source_of(location: str) -> str:
+    """Return what one of the view's files was made from. Any other file stands for itself."""
+    return name.source if (name := Name.parse(location)) else location
+
+
+def versions_in(files: Iterable[str]) -> list[int]:
+    return sorted({int(match[1]) for match in map(_VERSION.fullmatch, files) if match})
 
 
 def version_path(version: int) -> str:

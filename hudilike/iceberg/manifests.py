@@ -13,9 +13,9 @@ from hudilike.iceberg.columns import Json
 from hudilike.iceberg.partitions import Field, Spec
 
 DATA, DELETES = 0, 1
-EXISTING, ADDED = 0, 1
+EXISTING, ADDED, DELETED = 0, 1, 2
 
-_STATUSES = {"added": ADDED, "existing": EXISTING, "deleted": 2}
+_STATUSES = {"added": ADDED, "existing": EXISTING, "deleted": DELETED}
 
 
 def _required(id_: int, name: str, type_: Any) -> Json:

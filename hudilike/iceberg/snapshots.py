@@ -1,7 +1,8 @@
-"""Writing one Iceberg snapshot, with all that it can take over from the one before."""
+"""Writing the Iceberg snapshot of a commit, with all that it can take over from the one before."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
 
@@ -13,10 +14,11 @@ from hudilike.format import instants
 from hudilike.iceberg import manifests
 from hudilike.iceberg.columns import Json
 from hudilike.iceberg.draft import Draft
-from hudilike.iceberg.folder import MANIFESTS, Name
-from hudilike.iceberg.manifests import ADDED, DATA, DELETES, EXISTING
+from hudilike.iceberg.folder import MANIFESTS, source_of
+from hudilike.iceberg.inventory import checksums, inventory_of
+from hudilike.iceberg.manifests import ADDED, DATA, DELETED, DELETES, EXISTING
 from hudilike.iceberg.partitions import UNPARTITIONED, Spec
-from hudilike.iceberg.slices import SliceFiles
+from hudilike.iceberg.slices import SliceFiles, by_source
 from hudilike.metadata.files import NO_FILES, file_slices
 from hudilike.metadata.snapshot import Snapshot
 from hudilike.runtime import Runtime, run_in_order
@@ -27,93 +29,179 @@ COMMIT, STATE = "hudilike.commit-slot", "hudilike.state-slot"
 # On average, this many file groups share a manifest.
 GROUPS_PER_MANIFEST = 32
 
-
-def write_snapshot(runtime: Runtime, draft: Draft, head: Snapshot, parent: Json | None) -> Json:
-    shards = {draft.digest(_paths(files)): files for files in _shards(head.files)}
-    before = draft.folder.records(parent["manifest-list"]) if parent else []
-    listed = [m for m in before if _source(m["manifest_path"]) in shards]
-    outdated = [m["manifest_path"] for m in before if _source(m["manifest_path"]) not in shards]
-    reads = (partial(draft.folder.records, location) for location in outdated)
-    writer = _ShardWriter(runtime, draft, list(chain(*run_in_order(runtime.executor, reads))))
-    unchanged = {_source(manifest["manifest_path"]) for manifest in listed}
-    for source, files in shards.items():
-        if source not in unchanged:
-            listed += writer.write(source, files)
-
-    data = manifests.encode_manifest_list(listed, draft.snapshot_id, draft.version)
-    same_rows = parent is not None and int(parent["summary"][STATE]) == head.state.number
-    summary = {
-        "operation": "replace" if same_rows else "overwrite",
-        "total-data-files": _total(listed, DATA, "files"),
-        "total-records": _total(listed, DATA, "rows"),
-        "total-delete-files": _total(listed, DELETES, "files"),
-        "total-position-deletes": _total(listed, DELETES, "rows"),
-        "total-equality-deletes": 0,
-        "hudilike.state": head.state.instant,
-        COMMIT: head.commit.number,
-        STATE: head.state.number,
-    }
-    return {
-        "snapshot-id": draft.snapshot_id,
-        **({"parent-snapshot-id": parent["snapshot-id"]} if parent else {}),
-        "sequence-number": draft.version,
-        "timestamp-ms": instants.to_ms(head.state.completed),
-        "manifest-list": draft.write(MANIFESTS, draft.digest(shards), "list.avro", data),
-        "schema-id": draft.columns.schema["schema-id"],
-        "summary": {name: str(value) for name, value in summary.items()},
-    }
+# Added to an instant, it gives the id of an interim snapshot, which no commit can have.
+_INTERIM = 10**17
+# What a manifest says of a removed file. Its bounds would keep the values of erased rows.
+_OF_REMOVED = ("content", "file_path", "file_format", "record_count", "file_size_in_bytes")
 
 
-class _ShardWriter:
-    def __init__(self, runtime: Runtime, draft: Draft, entries: Sequence[Json]) -> None:
-        """`entries` are those of the manifests that the new snapshot no longer has."""
+@dataclass(frozen=True)
+class _Shard:
+    """File groups that share their manifests, each with its Iceberg files."""
+
+    source: str
+    slices: list[tuple[SliceFiles, list[Json]]]
+
+    @property
+    def files(self) -> list[Json]:
+        return [file for _, files in self.slices for file in files]
+
+
+class SnapshotWriter:
+    """Adds to `snapshots` what leads to the table's `head`, and keeps the `inventory` current."""
+
+    def __init__(self, runtime: Runtime, draft: Draft, head: Snapshot, old: Json | None) -> None:
         self._runtime = runtime
         self._draft = draft
-        self._entries = {entry["data_file"]["file_path"]: entry for entry in entries}
-        self._written: dict[str, list[Json]] = defaultdict(list)
-        for location, entry in self._entries.items():
-            self._written[_source(location)].append(entry["data_file"])
+        self._head = head
+        self._parent: Json | None = old["snapshots"][-1] if old else None
+        # The parent's entries in the manifests that are written anew, by their files' locations.
+        self._entries: dict[str, Json] = {}
+        self.snapshots: list[Json] = []
+        self.inventory = inventory_of(old) if old else set()
 
-    def write(self, source: str, files: pa.Table) -> list[Json]:
-        """A manifest holds either data or deletes, and files of one partition spec."""
-        tasks = (partial(s.described, self._written[s.source]) for s in self._slices(files))
+    def write(self, inserts: Collection[str]) -> None:
+        """`inserts` are the instants since the parent, if they did nothing but insert rows."""
+        draft, parent = self._draft, self._parent
+        sources = {draft.digest(_paths(files)): files for files in _shards(self._head.files)}
+        before = draft.folder.records(parent["manifest-list"]) if parent else []
+        live = [m for m in before if m["added_files_count"] or m["existing_files_count"]]
+        listed = [m for m in live if source_of(m["manifest_path"]) in sources]
+        self._read_entries(m for m in live if source_of(m["manifest_path"]) not in sources)
+        self.inventory -= checksums([*self._entries, *(m["manifest_path"] for m in before)])
+
+        written = by_source([entry["data_file"] for entry in self._entries.values()])
+        unchanged = {source_of(manifest["manifest_path"]) for manifest in listed}
+        shards: Iterable[_Shard] = (
+            self._describe(source, files, written)
+            for source, files in sources.items()
+            if source not in unchanged
+        )
+        if inserts:
+            shards = list(shards)
+            if self._entries.keys() - {file["file_path"] for s in shards for file in s.files}:
+                self._write_interim(shards, live, inserts)
+
+        new: list[Json] = []
+        for shard in shards:
+            new += self._write_manifests(shard.source, [self._take_entry(f) for f in shard.files])
+            self.inventory |= checksums(file["file_path"] for file in shard.files)
+        # Removals have manifests of their own, so that later snapshots can take over the others.
+        removed = [self._removal(entry) for entry in self._entries.values()]
+        new += self._write_manifests(draft.digest(["removed"]), removed)
+        self.inventory |= checksums(manifest["manifest_path"] for manifest in listed + new)
+        self._write_snapshot(listed + new, self._operation(new))
+
+    def _read_entries(self, outdated: Iterable[Json]) -> None:
+        reads = (partial(self._draft.folder.records, m["manifest_path"]) for m in outdated)
+        for entry in chain.from_iterable(run_in_order(self._runtime.executor, reads)):
+            self._entries[entry["data_file"]["file_path"]] = entry
+
+    def _describe(self, source: str, files: pa.Table, written: dict[str, list[Json]]) -> _Shard:
+        slices = list(_slices(self._draft, files))
+        tasks = (partial(slice_.describe, written) for slice_ in slices)
         described = run_in_order(self._runtime.executor, tasks, ahead=self._runtime.width)
-        kinds: dict[tuple[int, Spec], list[Json]] = defaultdict(list)
-        for file in chain.from_iterable(described):
-            spec = self._draft.spec if file["partition"] else UNPARTITIONED
-            kinds[file["content"], spec].append(self._entry(file))
-        return [self._manifest(source, *kind, entries) for kind, entries in kinds.items()]
+        return _Shard(source, list(zip(slices, described, strict=True)))
 
-    def _slices(self, files: pa.Table) -> Iterator[SliceFiles]:
-        bases = files.filter(pc.invert(files["is_log"]))
-        rows = {group: row for row, group in enumerate(bases["group"].to_pylist())}
-        zones = {name: bases[name] for name in {*files.column_names} - {*NO_FILES.column_names}}
-        for slice_ in file_slices(files):
-            own = {name: zones[name][rows[slice_.group]] for name in zones if slice_.base}
-            yield SliceFiles(self._draft, slice_, own)
+    def _write_interim(
+        self, shards: Sequence[_Shard], live: list[Json], inserts: Collection[str]
+    ) -> None:
+        """Publish inserts that came with a rewrite of files as an `append`, ahead of that rewrite.
 
-    def _entry(self, file: Json) -> Json:
-        if known := self._entries.get(file["file_path"]):
+        Engines read incrementally only from appends, and pass over other snapshots in silence.
+        """
+        tasks = (
+            partial(slice_.select_inserted, files, inserts)
+            for shard in shards
+            for slice_, files in shard.slices
+            if any(file["file_path"] not in self._entries for file in files)
+        )
+        final = self._draft
+        self._draft = replace(final, snapshot_id=final.snapshot_id + _INTERIM)
+        added = list(map(self._take_entry, chain(*run_in_order(self._runtime.executor, tasks))))
+        new = self._write_manifests(final.digest(["inserted"]), added)
+        self._write_snapshot(live + new, "append")
+        self._entries |= {entry["data_file"]["file_path"]: entry for entry in added}
+        self._draft = replace(final, sequence=final.sequence + 1)
+
+    def _take_entry(self, file: Json) -> Json:
+        """Return a file's entry. What is never taken from the parent's entries was removed."""
+        if known := self._entries.pop(file["file_path"], None):
             return {**known, "status": EXISTING, "data_file": file}
         return {
             "status": ADDED,
             "snapshot_id": self._draft.snapshot_id,
-            "sequence_number": self._draft.version,
-            "file_sequence_number": self._draft.version,
+            "sequence_number": self._draft.sequence,
+            "file_sequence_number": self._draft.sequence,
             "data_file": file,
         }
 
-    def _manifest(self, source: str, content: int, spec: Spec, entries: list[Json]) -> Json:
+    def _removal(self, entry: Json) -> Json:
+        old = entry["data_file"]
+        file = {name: old[name] for name in _OF_REMOVED}
+        # A new column may have taken the name of a partition field.
+        names = (field.name for field in self._draft.spec.fields)
+        file["partition"] = dict(zip(names, old["partition"].values(), strict=False))
+        removal = {"status": DELETED, "snapshot_id": self._draft.snapshot_id, "data_file": file}
+        return entry | removal
+
+    def _write_manifests(self, source: str, entries: Iterable[Json]) -> list[Json]:
+        """A manifest holds either data or deletes, and files of one partition spec."""
+        kinds: dict[tuple[int, Spec], list[Json]] = defaultdict(list)
+        for entry in entries:
+            file = entry["data_file"]
+            spec = self._draft.spec if file["partition"] else UNPARTITIONED
+            kinds[file["content"], spec].append(entry)
+        return [self._write_manifest(source, *kind, alike) for kind, alike in kinds.items()]
+
+    def _write_manifest(self, source: str, content: int, spec: Spec, entries: list[Json]) -> Json:
         draft = self._draft
         data = manifests.encode_manifest(entries, content, draft.columns.schema, spec)
         return {
             "manifest_path": draft.write(MANIFESTS, source, f"m{content}{spec.id}.avro", data),
             "manifest_length": len(data),
             "content": content,
-            "sequence_number": draft.version,
+            "sequence_number": draft.sequence,
             "added_snapshot_id": draft.snapshot_id,
             **manifests.summarize(entries, spec),
         }
+
+    def _operation(self, new: Sequence[Json]) -> str:
+        if self._parent and int(self._parent["summary"][STATE]) == self._head.state.number:
+            return "replace"
+        hides_rows = any(m["content"] == DELETES and m["added_files_count"] for m in new)
+        return "overwrite" if hides_rows or any(m["deleted_files_count"] for m in new) else "append"
+
+    def _write_snapshot(self, listed: list[Json], operation: str) -> None:
+        draft, head, parent = self._draft, self._head, self._parent
+        data = manifests.encode_manifest_list(listed, draft.snapshot_id, draft.sequence)
+        source = draft.digest([str(draft.snapshot_id)])
+        summary = {
+            "operation": operation,
+            "total-data-files": _total(listed, DATA, "files"),
+            "total-records": _total(listed, DATA, "rows"),
+            "total-delete-files": _total(listed, DELETES, "files"),
+            "total-position-deletes": _total(listed, DELETES, "rows"),
+            "total-equality-deletes": 0,
+            "hudilike.state": head.state.instant,
+            COMMIT: head.commit.number,
+            STATE: head.state.number,
+        }
+        self._parent = {
+            "snapshot-id": draft.snapshot_id,
+            **({"parent-snapshot-id": parent["snapshot-id"]} if parent else {}),
+            "sequence-number": draft.sequence,
+            "timestamp-ms": instants.to_ms(head.state.completed),
+            "manifest-list": draft.write(MANIFESTS, source, "list.avro", data),
+            "schema-id": draft.columns.schema["schema-id"],
+            "summary": {name: str(value) for name, value in summary.items()},
+        }
+        self.snapshots.append(self._parent)
+
+
+def is_interim(snapshot: Json) -> bool:
+    """Whether the snapshot has its parent's files and its child's rows."""
+    return bool(snapshot["snapshot-id"] >= _INTERIM)
 
 
 def _shards(files: pa.Table) -> Iterator[pa.Table]:
@@ -128,12 +216,17 @@ def _shards(files: pa.Table) -> Iterator[pa.Table]:
         yield files[start:stop]
 
 
+def _slices(draft: Draft, files: pa.Table) -> Iterator[SliceFiles]:
+    bases = files.filter(pc.invert(files["is_log"]))
+    rows = {group: row for row, group in enumerate(bases["group"].to_pylist())}
+    zones = {name: bases[name] for name in {*files.column_names} - {*NO_FILES.column_names}}
+    for slice_ in file_slices(files):
+        own = {name: zones[name][rows[slice_.group]] for name in zones if slice_.base}
+        yield SliceFiles(draft, slice_, own)
+
+
 def _paths(files: pa.Table) -> list[str]:
     return list(pc.binary_join_element_wise(files["partition"], files["name"], "/").to_pylist())
-
-
-def _source(location: str) -> str:
-    return name.source if (name := Name.parse(location)) else ""
 
 
 def _total(listed: Sequence[Json], content: int, unit: str) -> int:

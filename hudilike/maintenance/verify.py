@@ -11,6 +11,9 @@ import numpy as np
 
 from hudilike.errors import CorruptTableError, UnsupportedError
 from hudilike.format import paths
+from hudilike.iceberg.folder import Folder, version_path, versions_in
+from hudilike.iceberg.strays import find_strays
+from hudilike.iceberg.view import refresh
 from hudilike.index.derive import rebuilt
 from hudilike.index.index import Index
 from hudilike.index.keeper import IndexKeeper
@@ -101,6 +104,19 @@ class Inspector:
 
         damaged = list(self._damaged_files(head, ledger, stored))
         yield from damaged or self._check_index()
+        yield from self._check_view(head)
+
+    def _check_view(self, head: Snapshot) -> Iterator[Finding]:
+        """Find what engines have written to the Iceberg view."""
+        folder, slots = Folder(self._storage), self._committer.slots
+        files = folder.files()
+        for path in find_strays(self._storage, files, head.definition.id):
+            problem = f"{path} was left by an engine that wrote to the Iceberg view"
+            yield Finding(problem, partial(self._storage.delete, path))
+        for version in versions_in(files)[-1:]:
+            if folder.metadata(version, files) is None:
+                problem = f"{version_path(version)} was committed by another program"
+                yield Finding(problem, partial(refresh, self._runtime, slots, slots.latest))
 
     def _damaged_files(
         self, head: Snapshot, ledger: Ledger, stored: dict[str, int]

@@ -44,7 +44,8 @@ def named_files(location):
     manifests = {m.manifest_path: m for s in table.snapshots() for m in s.manifests(table.io)}
     for manifest in manifests.values():
         files |= {entry.data_file.file_path for entry in manifest.fetch_manifest_entry(table.io)}
-    return set(map(Path, {*files, *manifests, *(s.manifest_list for s in table.snapshots())}))
+    locations = {*files, *manifests, *(s.manifest_list for s in table.snapshots())}
+    return {Path(location.removeprefix("file://")) for location in locations}
 
 
 def own_files(path):

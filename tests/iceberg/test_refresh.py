@@ -9,7 +9,7 @@ import pytest
 
 from hudilike import CorruptTableError, Table, UnavailableError, UnsupportedError
 from hudilike.iceberg import snapshots
-from hudilike.iceberg.folder import FORMAT_KEY, ROOT
+from hudilike.iceberg.folder import FORMAT, FORMAT_KEY, ROOT
 from hudilike.table import iceberg_view
 from tests.checks import Hurried, create, down, files_of, reopen, up
 from tests.crashes.faults import once, watched
@@ -50,7 +50,7 @@ def test_a_refresh_costs_what_changed(path, duckdb, monkeypatch):
     calls.clear()
     iceberg_view(refresher)
     assert len(calls) <= 7
-    assert {method for method, _ in calls} == {"read", "names"}
+    assert {method for method, _ in calls} == {"read", "names", "walk"}
 
     writer = watched(path, lambda *call: calls.append(call))
     calls.clear()
@@ -60,7 +60,13 @@ def test_a_refresh_costs_what_changed(path, duckdb, monkeypatch):
     iceberg_view(refresher)
     assert {file.partition("/")[0] for _, file in calls} == {".hoodie", "region=r0"}
     written = [file.rpartition("-")[2] for method, file in calls if method == "write"]
-    assert written == ["rows.parquet", "deletes.parquet", "m01.avro", "m11.avro", "list.avro"]
+    # The second pair of manifests lists the files that were removed.
+    assert written == [
+        "rows.parquet",
+        "deletes.parquet",
+        *["m01.avro", "m11.avro"] * 2,
+        "list.avro",
+    ]
     assert len(calls) <= 25
     check_view(table, duckdb)
 
@@ -153,7 +159,7 @@ def test_a_crash_at_any_write_leaves_a_whole_view(path):
             assert all(file.exists() for file in named_files(newest_metadata(path)))
             iceberg_view(table)
             assert_current(path)
-    assert fatal == 7
+    assert fatal == 9
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -210,7 +216,7 @@ def test_a_clean_makes_no_view_and_a_dry_run_leaves_it_alone(path):
 def test_a_damaged_or_newer_view_is_an_error_that_stops_no_clean(path):
     table = with_logs(path, settings=FORGETFUL)
     metadata, file = iceberg_view(table).metadata, path / ROOT / "metadata/v1.metadata.json"
-    file.write_text(json.dumps({**metadata, "properties": {FORMAT_KEY: "2"}}))
+    file.write_text(json.dumps({**metadata, "properties": {FORMAT_KEY: str(FORMAT + 1)}}))
     with pytest.raises(UnsupportedError, match="upgrade hudilike"):
         iceberg_view(table)
     file.write_text("{")

@@ -4,14 +4,18 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote, unquote_plus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from hudilike import InvalidInputError, UnsupportedError
+from hudilike import InvalidInputError, TableNotFoundError, UnsupportedError
+from hudilike.iceberg.folder import ROOT
 from hudilike.storage import storage_errors
-from hudilike_services.catalog.failures import NotOfferedError, answer_for
+from hudilike_services.catalog.failures import NoSuchNamespaceError, NotOfferedError, answer_for
 from hudilike_services.catalog.names import SEPARATOR, Grant, Namespace
 from hudilike_services.catalog.paging import page_of
 from hudilike_services.catalog.views import Views
@@ -94,15 +98,14 @@ class Routes:
         return web.json_response({"namespaces": found, "next-page-token": page.next_token})
 
     async def _load_namespace(self, request: web.Request) -> web.Response:
-        await self._namespace_exists(request)
-        return web.json_response({"namespace": _namespace(request), "properties": {}})
+        return web.json_response({"namespace": await self._namespace(request), "properties": {}})
 
     async def _namespace_exists(self, request: web.Request) -> web.Response:
-        await _aside(self._warehouse.check_namespace, _namespace(request), self._grant(request))
+        await self._namespace(request)
         return web.Response(status=204)
 
     async def _list_tables(self, request: web.Request) -> web.Response:
-        namespace = _namespace(request)
+        namespace = await self._namespace(request)
         names = await _aside(self._warehouse.tables, namespace, self._grant(request))
         page = page_of(names, request.query)
         found = [{"namespace": namespace, "name": name} for name in page.names]
@@ -119,16 +122,25 @@ class Routes:
         place = await self._place(request)
         view = await self._views.fresh(place)
         metadata = view.metadata if snapshots == "all" else _referenced(view.metadata)
-        body = {"metadata-location": view.metadata_location, "metadata": metadata}
+        body = {"metadata-location": view.metadata_url, "metadata": metadata}
         return await _aside(web.json_response, body | await self._access(request, place))
 
     async def _load_credentials(self, request: web.Request) -> web.Response:
         credential = await self._credential(request, await self._place(request))
         return web.json_response({"storage-credentials": [credential]})
 
+    async def _namespace(self, request: web.Request) -> Namespace:
+        grant = self._grant(request)
+
+        def find(namespace: Namespace, _: str) -> Namespace:
+            self._warehouse.check_namespace(namespace, grant)
+            return namespace
+
+        return await _aside(_look_up, request, find)
+
     async def _place(self, request: web.Request) -> Place:
-        namespace, name = _namespace(request), request.match_info["table"]
-        return await _aside(self._warehouse.find, namespace, name, self._grant(request))
+        find = partial(self._warehouse.find, grant=self._grant(request))
+        return await _aside(_look_up, request, find)
 
     async def _access(self, request: web.Request, place: Place) -> dict[str, Any]:
         """The part of a loaded table that says how to reach its files."""
@@ -141,7 +153,9 @@ class Routes:
                 renewal = f"{request.rel_url.raw_path.lstrip('/')}/credentials"
                 # Older clients look for the keys in `config`.
                 config = credential["config"] | {"client.refresh-credentials-endpoint": renewal}
-                return {"config": config, "storage-credentials": [credential]}
+                # DuckDB uses a lone credential only below the view, and base files lie outside it.
+                again = credential | {"prefix": f"{place.uri}/{ROOT}/"}
+                return {"config": config, "storage-credentials": [credential, again]}
         return {"config": self._store.properties if self._store else {}}
 
     async def _credential(self, request: web.Request, place: Place) -> dict[str, Any]:
@@ -155,8 +169,22 @@ async def _aside(work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.to_thread(work, *arguments)
 
 
-def _namespace(request: web.Request) -> Namespace:
-    return tuple(request.match_info["namespace"].split(SEPARATOR))
+def _look_up(request: web.Request, find: Callable[[Namespace, str], T]) -> T:
+    """Call `find` with the namespace and the table that the path names.
+
+    Java's clients send a space as `+`, and a plus as `%2B`. Others may leave a plus as it is.
+    """
+
+    def decoded(decode: Callable[[str], str]) -> tuple[Namespace, str]:
+        # /v1/namespaces/{namespace}/tables/{table}
+        namespace, _, table, *_ = *request.rel_url.raw_path.split("/")[3:], "", ""
+        return tuple(decode(namespace).split(SEPARATOR)), decode(table)
+
+    is_java = request.headers.get("X-Client-Version", "").startswith("Apache Iceberg")
+    if not is_java and decoded(unquote_plus) != decoded(unquote):
+        with suppress(NoSuchNamespaceError, TableNotFoundError):
+            return find(*decoded(unquote))
+    return find(*decoded(unquote_plus))
 
 
 def _refuse_writes(request: web.Request) -> None:

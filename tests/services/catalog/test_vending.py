@@ -5,6 +5,7 @@ import time
 import pytest
 
 from hudilike import UnavailableError
+from hudilike.iceberg.folder import ROOT
 from hudilike.storage import open_storage
 from hudilike_services.catalog.config import VendingConfig
 from hudilike_services.catalog.vending import Store
@@ -54,8 +55,10 @@ def test_pyiceberg_needs_only_a_token(catalog):
     assert client.load_table("sales.orders").scan().to_arrow().to_pylist() == ROWS[1:]
 
 
-def test_duckdb_needs_only_a_token(catalog, tmp_path):
+def test_duckdb_needs_only_a_token(catalog, minio, tmp_path):  # noqa: F811
     with DuckDB(tmp_path) as duckdb:
+        # A file that no vended key covers is then refused here, and not sought at Amazon.
+        duckdb.sql(f"SET s3_endpoint = '127.0.0.1:{minio.port}'; SET s3_url_style = 'path'")
         duckdb.sql(f"ATTACH '' AS lake (TYPE iceberg, ENDPOINT '{catalog.url}', TOKEN 't')")
         assert duckdb.sql("FROM lake.sales.orders").to_pylist() == ROWS[1:]
 
@@ -63,8 +66,11 @@ def test_duckdb_needs_only_a_token(catalog, tmp_path):
 @pytest.mark.parametrize("route", ["orders", "orders/credentials"])
 def test_the_keys_read_one_table_and_do_nothing_else(catalog, warehouse, route):
     _, body = catalog.ask(f"namespaces/sales/tables/{route}", token="t", headers=ASKING)
-    [credential] = body["storage-credentials"]
+    credential, *again = body["storage-credentials"]
     config = credential["config"]
+    # Java's client takes only one credential when it renews its keys.
+    view = {"prefix": f"{warehouse}/sales/orders/{ROOT}/", "config": config}
+    assert again == ([view] if route == "orders" else [])
     assert credential["prefix"] == f"{warehouse}/sales/orders/"
     assert 0 < int(config["s3.session-token-expires-at-ms"]) / 1000 - time.time() <= 900
     names = ("access_key_id", "secret_access_key", "session_token")
