@@ -5,7 +5,8 @@ From the checkout, with the `judges` extra, Java, faketime and PostgreSQL instal
     mkdir /tmp/release && git archive 31250d3 hudilike services | tar -xC /tmp/release
     PYTHONPATH=/tmp/release:/tmp/release/services:$PWD python -P -m tests.golden.write [NAME ...]
 
-RocksDB stores the host's name, so write `index_cache` on a host with a neutral one.
+RocksDB stores the host's name, so write `index_cache` under a neutral one: on Linux, run
+`unshare --uts` and then `hostname localhost` first.
 """
 
 import os
