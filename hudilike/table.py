@@ -26,6 +26,7 @@ from hudilike.maintenance.clustering import cluster
 from hudilike.maintenance.compaction import compact
 from hudilike.maintenance.decisions import Decisions
 from hudilike.maintenance.describe import Description, description_of
+from hudilike.maintenance.release import release, upgrade
 from hudilike.maintenance.restore import restore
 from hudilike.maintenance.verify import Inspector, Report
 from hudilike.metadata.definition import MERGE_ON_READ, Definition
@@ -36,9 +37,9 @@ from hudilike.read.scan import Scan
 from hudilike.runtime import Runtime, cache_folder
 from hudilike.storage import open_storage, storage_errors
 from hudilike.timeline.commit import Committer
-from hudilike.timeline.foreign import foreign_history, foreign_snapshot
+from hudilike.timeline.foreign import foreign_history, foreign_snapshot, released_snapshot
 from hudilike.timeline.history import Commit, History, When
-from hudilike.timeline.opening import follow, open_snapshot
+from hudilike.timeline.opening import check_sole_writer, follow, open_snapshot, released_error
 from hudilike.timeline.slots import Slots
 from hudilike.write.batch import Batch, key_rows
 from hudilike.write.checkpoint import CheckpointArgument, Positions
@@ -80,6 +81,7 @@ class Table:
         ordering: str | None = None,
         partition_by: Columns | None = None,
         table_type: str = MERGE_ON_READ,
+        table_version: int | None = None,
         lock: str | None = None,
         settings: Mapping[str, Any] | None = None,
         exist_ok: bool = False,
@@ -94,16 +96,18 @@ class Table:
             key: The column, or columns, that identify a row.
             ordering: The column whose highest value wins. Without one, the last arrival wins.
             partition_by: Columns, or `year()`, `month()`, `day()` or `hour()` of one.
+            table_version: Hudi's table version: 9, the default, or 8 for Hudi 1.0.
             lock: `zk://host:port/path` for a ZooKeeper lock, which every writer will then take.
             exist_ok: Open the table if it exists with the same key, ordering and partitioning.
             cache_dir: Where the record index is cached.
         """
         runtime = _runtime(uri, storage_options, cache_dir)
         definition = define(
-            runtime, schema, key, ordering, partition_by, lock, table_type, settings
+            runtime, schema, key, ordering, partition_by, lock, table_type, settings, table_version
         )
         with storage_errors():
-            return cls(runtime, create(runtime, definition, exist_ok=exist_ok))
+            snapshot = create(runtime, definition, exist_ok=exist_ok, table_version=table_version)
+        return cls(runtime, snapshot)
 
     @classmethod
     def open(
@@ -151,6 +155,10 @@ class Table:
     @property
     def table_type(self) -> str:
         return self._definition.table_type
+
+    @property
+    def table_version(self) -> int:
+        return self._definition.table_version
 
     @property
     def lock(self) -> str | None:
@@ -241,7 +249,7 @@ class Table:
 
     def history(self) -> list[Commit]:
         """The commits that can still be read, in the order in which they completed."""
-        if self._definition.is_foreign:
+        if self._latest().definition.is_foreign:
             with storage_errors():
                 return foreign_history(self._runtime.storage)
         return self._in_history(History.commits)
@@ -297,12 +305,27 @@ class Table:
     def verify(self) -> Report:
         """Read the whole table, and report all that is damaged, inconsistent or left over."""
         with self._changing():
+            check_sole_writer(self._slots)
             return Inspector(self._runtime, self._committer, self._indexes).verify()
 
     def repair(self) -> Report:
         """Rebuild what can be derived and remove what was never committed, then verify."""
         with self._changing():
+            check_sole_writer(self._slots)
             return Inspector(self._runtime, self._committer, self._indexes).repair()
+
+    def upgrade(self) -> Commit:
+        """Move the table to the newest format, which older releases of hudilike refuse."""
+        with self._changing():
+            return upgrade(self._runtime, self._committer)
+
+    def release(self) -> Commit:
+        """Compact the table and hand it over to Spark. Until `adopt`, hudilike only reads it."""
+        self._check_process()
+        with storage_errors():
+            if self._definition.is_foreign:
+                return Commit(None, str(Operation.RELEASE), None)
+            return release(self._runtime, self._committer)
 
     def close(self) -> None:
         """Save the index cache and end the ZooKeeper session. Commits do not depend on it."""
@@ -329,12 +352,20 @@ class Table:
         with storage_errors():
             if self._definition.is_foreign:
                 return foreign_snapshot(self._runtime.storage)
-            return follow(self._slots)[0]
+            snapshot = follow(self._slots)
+            if snapshot.definition.is_released:
+                return released_snapshot(self._runtime.storage, snapshot.definition)
+            return snapshot
+
+    def _own_latest(self) -> Snapshot:
+        snapshot = self._latest()
+        self._check_own()
+        return snapshot
 
     def _in_history(self, read: Callable[[History], T]) -> T:
         self._check_own()
         with storage_errors():
-            return self._slots.reading(lambda: read(History(self._slots, self._latest())))
+            return self._slots.reading(lambda: read(History(self._slots, self._own_latest())))
 
     def _write(
         self,
@@ -367,6 +398,8 @@ class Table:
                 f"{self._runtime.storage.uri} was not created by hudilike, which can only read its "
                 "latest state; take it over with: hudilike adopt"
             )
+        if self._slots.seen.definition.is_released:
+            raise released_error(self._runtime.storage)
 
 
 def create_from(
@@ -379,13 +412,18 @@ def create_from(
     partition_by: Columns = (),
     lock: str | None = None,
     table_type: str = MERGE_ON_READ,
+    table_version: int | None = None,
     executor: Executor | None = None,
 ) -> tuple[Table, Commit]:
     """Create a table with its first rows. If they are bad, no table is left behind."""
     runtime = _runtime(uri, None, None)
-    definition = define(runtime, schema, key, ordering, partition_by, lock, table_type)
+    definition = define(
+        runtime, schema, key, ordering, partition_by, lock, table_type, None, table_version
+    )
     with closing(_batch(data, definition, runtime, executor)) as batch, storage_errors():
-        table = Table(runtime, create(runtime, definition, exist_ok=True))
+        table = Table(
+            runtime, create(runtime, definition, exist_ok=True, table_version=table_version)
+        )
         if table.schema != definition.schema:
             raise UnavailableError(f"another writer has just created {uri}; try again")
         return table, table._writer.write(batch, Intent(Operation.UPSERT))[0]
@@ -431,7 +469,7 @@ def inside(table: Table) -> Inside:
 def iceberg_view(table: Table) -> View:
     """Refresh the table's Iceberg view, creating it if there is none."""
     with table._changing():
-        return refresh(table._runtime, table._slots, table._latest)
+        return refresh(table._runtime, table._slots, table._own_latest)
 
 
 def describe(table: Table) -> Description:

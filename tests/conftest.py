@@ -7,7 +7,7 @@ from hypothesis.internal.conjecture import providers
 from tests import shared
 from tests.servers import zookeeper  # noqa: F401
 
-pytest.register_assert_rewrite("tests.checks")
+pytest.register_assert_rewrite("tests.checks", "tests.judges.hudi.checks")
 
 settings.register_profile(
     "seeded",

@@ -29,6 +29,7 @@ class Layout:
     ordering: str | None
     partition_by: tuple[str, ...]
     table_type: TableType | None
+    table_version: int | None
     lock: str | None
     schema: str | None
 

@@ -72,6 +72,18 @@ def adopt(uri: str, lock: str | None, *, dry_run: bool, as_json: bool) -> None:
     note(f"{uri} can be adopted; nothing was changed" if dry_run else f"Adopted {uri}")
 
 
+def release(uri: str, as_json: bool) -> None:
+    with Table.open(uri) as table, bar("Releasing"):
+        commit = table.release()
+    _report_commit(commit, f"Released {uri}", f"{uri} is another program's already", as_json)
+
+
+def upgrade(uri: str, as_json: bool) -> None:
+    with Table.open(uri) as table, bar("Upgrading"):
+        commit = table.upgrade()
+    _report_commit(commit, f"Upgraded {uri}", f"{uri} has the newest format", as_json)
+
+
 def inspect(uri: str, *, repair: bool, as_json: bool) -> None:
     with Table.open(uri) as table, bar("Repairing" if repair else "Verifying"):
         found = table.repair() if repair else table.verify()

@@ -43,6 +43,7 @@ def create(uri: str, layout: Layout, like: str | None, reading: ReadOptions, as_
         ordering=layout.ordering,
         partition_by=layout.partition_by,
         table_type=str(layout.table_type or TableType.MERGE_ON_READ),
+        table_version=layout.table_version,
         lock=layout.lock,
     ).close()
     report({"table": uri, "schema": schema_text(schema)}, f"Created {uri}", as_json)
@@ -157,6 +158,7 @@ def _first_load(
         ordering=layout.ordering,
         partition_by=layout.partition_by,
         table_type=str(layout.table_type or TableType.MERGE_ON_READ),
+        table_version=layout.table_version,
         lock=layout.lock,
         executor=executor,
     )
@@ -179,6 +181,7 @@ def _check_agreement(table: Table, layout: Layout) -> None:
         ("--ordering", layout.ordering, table.ordering),
         ("--partition-by", ",".join(partition_by), ",".join(table.partition_by)),
         ("--table-type", layout.table_type, layout.table_type and table.table_type),
+        ("--table-version", layout.table_version, table.table_version),
         ("--lock", layout.lock, table.lock),
     ]:
         if given and given != stored:

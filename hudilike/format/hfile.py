@@ -28,7 +28,9 @@ _CELL_HEADER = struct.Struct(">IIH")  # The sizes of the full key, the value and
 
 _TRAILER_BYTES = 4096
 _BYTES_PER_CHECKSUM = 16384
-_BLOCK_BYTES = 1 << 20
+# Java's reader takes a block's checksums off the end of its content, and so loses any cell that
+# starts there. At this size they take less room than the smallest cell.
+_BLOCK_BYTES = 1 << 16
 _MAX_KEY_BYTES = (1 << 15) - 1
 # A file may unpack to this allowance plus this multiple of its size.
 _UNPACK_ALLOWANCE_BYTES = 64 << 20

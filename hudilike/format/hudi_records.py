@@ -60,6 +60,11 @@ class RecordType:
             raise CorruptTableError(f"bad Avro record ({error!r})") from error
 
 
+def is_own_file(data: bytes) -> bool:
+    """Whether hudilike wrote an Avro container. Other writers draw a random sync marker."""
+    return data.endswith(_SYNC_MARKER)
+
+
 def read_file(data: bytes) -> Json:
     """The one record of an Avro container."""
     try:

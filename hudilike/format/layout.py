@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 from pyarrow import types
@@ -19,7 +19,7 @@ FILE_NAME = "_hoodie_file_name"
 META_COLUMNS = (COMMIT_TIME, SEQNO, RECORD_KEY, PARTITION_PATH, FILE_NAME)
 DELETED = "_hoodie_is_deleted"
 
-TIMESTAMP = pa.timestamp("us", "UTC")
+TIMESTAMP, LOCAL_TIMESTAMP = pa.timestamp("us", "UTC"), pa.timestamp("us")
 
 _MAX_PRECISION = 38
 _WIDER = {
@@ -51,19 +51,25 @@ class Layout:
     schema: pa.Schema
     # The same columns in the same order, then those derived for partitioning.
     stored: pa.Schema
+    # The columns whose timestamps with no zone are stored with none, as Spark's `timestamp_ntz`.
+    local: Collection[str] = ()
+    # Whether the files also have Hudi's delete flag as a column, in which no row is deleted.
+    has_delete_column: bool = False
 
-    @classmethod
-    def of(cls, schema: pa.Schema, derived: Sequence[str] = ()) -> "Layout":
-        names = avro_names(schema.names, taken=[*META_COLUMNS, DELETED, *derived])
-        fields = [
-            (name, _stored_type(f.type, f.name)) for name, f in zip(names, schema, strict=True)
-        ]
-        return cls(schema, pa.schema([*fields, *((name, pa.string()) for name in derived)]))
+    @cached_property
+    def without_meta(self) -> pa.Schema:
+        """The schema that Hudi's readers know the table by."""
+        flag = [(DELETED, pa.bool_())] if self.has_delete_column else []
+        return pa.schema([*self.stored, *flag])
 
     @cached_property
     def with_meta(self) -> pa.Schema:
         """The schema of base files and log records."""
-        return pa.schema([*((name, pa.string()) for name in META_COLUMNS), *self.stored])
+        return pa.schema([*((name, pa.string()) for name in META_COLUMNS), *self.without_meta])
+
+    def constants(self, rows: int) -> dict[str, pa.Array]:
+        """The columns that follow the stored ones in a file."""
+        return {DELETED: pa.repeat(False, rows)} if self.has_delete_column else {}
 
     @cached_property
     def visible(self) -> pa.Schema:
@@ -84,13 +90,20 @@ class Layout:
         stored = self.stored.field(self.stored_name(column)).type
         if values.type == stored:
             return values
-        return values.cast(_widened(values.type)).view(stored)
+        widened, avro = self._steps(column)
+        return values.cast(widened).view(avro).cast(stored)
 
     def restore(self, values: pa.Array, column: str) -> pa.Array:
         original = self.visible.field(column).type
         if values.type == original:
             return values
-        return values.view(_widened(original)).cast(original)
+        widened, avro = self._steps(column)
+        return values.cast(avro).view(widened).cast(original)
+
+    def _steps(self, column: str) -> tuple[pa.DataType, pa.DataType]:
+        """The types between a column's own and its stored one. The second only changes names."""
+        widened = _widened(self.schema.field(column).type, is_local=column in self.local)
+        return widened, _avro_type(widened, column)
 
     def restore_rows(self, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
         """The named columns of stored rows, as the user declared them."""
@@ -108,6 +121,25 @@ class Layout:
             for field in schema
         ]
         return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def stored_schema(
+    schema: pa.Schema, derived: Sequence[str], local: Collection[str], exact: Collection[str]
+) -> pa.Schema:
+    """The columns as they are stored. Those in `exact` keep Avro's times and fixed-size binary."""
+
+    def stored(field: pa.Field) -> pa.DataType:
+        avro = _avro_type(_widened(field.type, is_local=field.name in local), field.name)
+        return avro if field.name in exact else _spark_type(avro)
+
+    names = avro_names(schema.names, taken=[*META_COLUMNS, DELETED, *derived])
+    fields = zip(names, map(stored, schema), strict=True)
+    return pa.schema([*fields, *((name, pa.string()) for name in derived)])
+
+
+def leaf_types(type_: pa.DataType) -> list[pa.DataType]:
+    children = [type_.field(child).type for child in range(type_.num_fields)]
+    return [leaf for child in children for leaf in leaf_types(child)] or [type_]
 
 
 def table_schema(schema: pa.Schema) -> pa.Schema:
@@ -165,12 +197,12 @@ def _check_zone(type_: pa.DataType) -> None:
         raise InvalidInputError(f"{type_.tz!r} is not a known time zone") from None
 
 
-def _widened(type_: pa.DataType) -> pa.DataType:
-    """The stored type under the user's names: one cast from the original, one view from storage."""
+def _widened(type_: pa.DataType, *, is_local: bool) -> pa.DataType:
+    """The nearest type that Avro has, under the user's names."""
     if types.is_nested(type_):
-        return _map_children(type_, _widened)
+        return _map_children(type_, partial(_widened, is_local=is_local))
     if types.is_timestamp(type_):
-        return TIMESTAMP
+        return LOCAL_TIMESTAMP if is_local and type_.tz is None else TIMESTAMP
     if types.is_time(type_):
         return pa.time64("us")
     if types.is_duration(type_):
@@ -180,19 +212,26 @@ def _widened(type_: pa.DataType) -> pa.DataType:
     return _WIDER.get(type_, type_)
 
 
-def _stored_type(type_: pa.DataType, column: str) -> pa.DataType:
-    type_ = _widened(type_)
+def _spark_type(type_: pa.DataType) -> pa.DataType:
+    """Spark cannot read a table with a time in it, nor write to one with fixed-size binary."""
+    if types.is_time(type_):
+        return pa.int64()
+    return pa.binary() if types.is_fixed_size_binary(type_) else _map_children(type_, _spark_type)
+
+
+def _avro_type(type_: pa.DataType, column: str) -> pa.DataType:
+    """A widened type with names and maps that Avro allows."""
     if types.is_map(type_) and type_.key_type != pa.string():
         # Avro's maps have text keys only.
         type_ = pa.list_(pa.struct([("key", type_.key_type), ("value", type_.item_type)]))
     if types.is_struct(type_) and type_.num_fields:
         _refuse_duplicates(type_.names, f"column {column!r}")
-        children = [_stored_type(field.type, column) for field in type_]
+        children = [_avro_type(field.type, column) for field in type_]
         return pa.struct(zip(avro_names(type_.names), children, strict=True))
     if types.is_map(type_) or types.is_list(type_):
-        return _map_children(type_, lambda child: _stored_type(child, column))
+        return _map_children(type_, lambda child: _avro_type(child, column))
     if (
-        type_ in (*_AS_THEY_ARE, TIMESTAMP, pa.time64("us"))
+        type_ in (*_AS_THEY_ARE, TIMESTAMP, LOCAL_TIMESTAMP, pa.time64("us"))
         or (types.is_fixed_size_binary(type_) and type_.byte_width > 0)
         or (types.is_decimal128(type_) and 0 <= type_.scale <= type_.precision)
     ):

@@ -19,6 +19,10 @@ from hudilike.format.avro.buffers import Bytes, Longs, offsets_of, windows
 from hudilike.format.avro.deletes import decode_deletes, encode_deletes
 from hudilike.format.avro.encode import BATCH_ROWS, encode_records
 
+# Spark refuses old dates and timestamps in a Parquet file unless its footer has this entry, which
+# tells it that they are in the proleptic Gregorian calendar.
+GREGORIAN_FOOTER = {"org.apache.spark.version": "3.5.0"}
+
 _MAGIC = b"#HUDI#"
 _LOG_VERSION = 1
 _CONTENT_VERSION = 3
@@ -135,7 +139,10 @@ def _sized_records(table: pa.Table) -> Iterator[tuple[Longs, Bytes]]:
 def parquet_block(instant: str, schema_json: str, table: pa.Table) -> Block:
     """A data block that holds `table` as a Parquet file."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, store_schema=False, write_page_checksum=True)
+    options = {"store_schema": False, "write_statistics": False, "write_page_checksum": True}
+    with pq.ParquetWriter(sink, table.schema, **options) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(GREGORIAN_FOOTER)
     return Block(
         BlockType.PARQUET_DATA, _header(instant, schema_json), sink.getvalue().to_pybytes()
     )
@@ -147,11 +154,11 @@ def delete_blocks(
     keys: pa.Array,
     partitions: Sequence[str],
     sizes: Sequence[int],
-    ordering: pa.Array | None,
+    ordering: pa.Array | None = None,
 ) -> Iterator[bytes]:
     """An encoded block for each stretch of so many keys, or no bytes if it has none.
 
-    The deletes are unconditional if Hudi cannot carry their ordering values.
+    The deletes are unconditional if they have no ordering values that Java can compare.
     """
     head = _head(BlockType.DELETE, _header(instant, schema_json))
     for size, datum in zip(sizes, encode_deletes(keys, partitions, sizes, ordering), strict=True):

@@ -1,6 +1,5 @@
 """Partition fields and the paths that they give."""
 
-import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,9 +22,6 @@ _TRANSFORM = re.compile(rf"\s*({'|'.join(_NUMPY_UNITS)})\s*\(\s*(.+?)\s*\)\s*", 
 _UNSAFE = r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^]"""
 # Empty and relative segments, Hudi's own files, and the metadata table's name for its index.
 _ASTRAY = r"(?i)(^|/)(\.{0,2}|\.hoodie[^/]*)(/|$)|\x00|^__all_partitions__$"
-# No escaped value holds this, since `~` is not escaped and `%` is.
-_CUT = "%7E"
-_KEPT_BYTES = 100
 _HOUR_US = 3_600_000_000
 
 
@@ -78,8 +74,6 @@ class FolderStyle:
     hive: bool = True
     escaped: bool = True
     times: TimeFolders | None = None
-    # Whether to depart from Hudi's spelling where it would give no folder, or that of nulls.
-    any_value: bool = True
 
     @classmethod
     def of(cls, properties: Mapping[str, str]) -> "FolderStyle":
@@ -88,7 +82,7 @@ class FolderStyle:
             for name in ("hive_style_partitioning", "partitionpath.urlencode")
         )
         by_time = properties.get("hoodie.table.keygenerator.type", "").startswith("TIMESTAMP")
-        return cls(hive, escaped, TimeFolders.of(properties) if by_time else None, any_value=False)
+        return cls(hive, escaped, TimeFolders.of(properties) if by_time else None)
 
     def folders(self, name: str, values: pa.Array) -> pa.DictionaryArray:
         distinct = values.dictionary_encode(null_encoding="encode")
@@ -97,11 +91,12 @@ class FolderStyle:
         if self.escaped:
             texts = _changed(texts, pc.match_substring_regex(texts, _UNSAFE), _escape)
         folders = pc.binary_join_element_wise(f"{name}=" if self.hive else "", texts, "")
-        if self.any_value:
-            is_word = pc.equal(given, DEFAULT_PARTITION).fill_null(False)
-            folders = pc.if_else(is_word, f"{name}=%5F{DEFAULT_PARTITION[1:]}", folders)
-            folders = _changed(folders, is_too_long(folders), _shortened)
         return pa.DictionaryArray.from_arrays(distinct.indices, folders)
+
+
+def reads_as_null(values: pa.Array) -> pa.Array:
+    """Which texts get the folder of nulls. Spark takes a row's value from its folder's name."""
+    return pc.is_in(values, pa.array(["", DEFAULT_PARTITION]))
 
 
 def is_too_long(folders: pa.Array) -> pa.Array:
@@ -132,14 +127,6 @@ def constant(text: str, rows: int) -> pa.DictionaryArray:
 def _changed(texts: pa.Array, which: pa.Array, change: Callable[[str], str]) -> pa.Array:
     changed = pa.array(map(change, texts.filter(which).to_pylist()), pa.string())
     return pc.replace_with_mask(texts, which, changed)
-
-
-def _shortened(folder: str) -> str:
-    """The start of the name and of the value, and a digest that keeps long values apart."""
-    name, _, value = folder.partition("=")
-    start = value.encode()[:_KEPT_BYTES].decode(errors="ignore")
-    start = re.sub("%.?$", "", start)  # Half an escape would not decode.
-    return f"{name[:_KEPT_BYTES]}={start}{_CUT}{hashlib.sha256(folder.encode()).hexdigest()[:32]}"
 
 
 def _escape(text: str) -> str:

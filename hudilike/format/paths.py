@@ -20,7 +20,10 @@ RETIRED = f"{PRIVATE}/retired"
 FLOORS = f"{PRIVATE}/floors"
 STAGED_INPUT = f"{PRIVATE}/input"
 
-_WRITE_TOKEN = "0-0-0"
+# Write tokens tell hudilike's data files from other programs', and from those of its version 0.1,
+# which Spark can misread. The metadata table's names are derived, so they keep the first token.
+FIRST_TOKEN, WRITE_TOKEN = "0-0-0", "0-0-1"
+
 _BASE = re.compile(r"(?P<id>[^_.][^_]*)_(?P<token>[\d-]+)_(?P<instant>\d+)\.(?:parquet|hfile)")
 _LOG = re.compile(r"\.(?P<id>[^_]+)_(?P<instant>\d+)\.log\.(?P<version>\d+)_(?P<token>[\d-]+)")
 _INSTANT = re.compile(
@@ -51,12 +54,14 @@ def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def base_file(file_id: str, instant: str, extension: str = "parquet") -> str:
-    return f"{file_id}_{_WRITE_TOKEN}_{instant}.{extension}"
+def base_file(
+    file_id: str, instant: str, extension: str = "parquet", token: str = WRITE_TOKEN
+) -> str:
+    return f"{file_id}_{token}_{instant}.{extension}"
 
 
-def log_file(file_id: str, instant: str, version: int = 1) -> str:
-    return f".{file_id}_{instant}.log.{version}_{_WRITE_TOKEN}"
+def log_file(file_id: str, instant: str, version: int = 1, token: str = WRITE_TOKEN) -> str:
+    return f".{file_id}_{instant}.log.{version}_{token}"
 
 
 def parse_file(name: str) -> FileName | None:
@@ -112,6 +117,16 @@ def tombstones(instant: str, version: int) -> str:
 
 def is_instant(text: str) -> bool:
     return re.fullmatch("[0-9]{17}", text) is not None
+
+
+def token_of(path: str) -> str | None:
+    file = parse_file(path.rpartition("/")[2])
+    return file.token if file else None
+
+
+def own_writer_of(path: str) -> str | None:
+    """Like `writer_of`, but None for another program's data file."""
+    return writer_of(path) if token_of(path) in (None, FIRST_TOKEN, WRITE_TOKEN) else None
 
 
 def writer_of(path: str) -> str | None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from hudilike.errors import CorruptTableError, UnsupportedError
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"HUDILIKE"
 # The version comes twice, so that damage to it is not taken for a newer format.
@@ -29,11 +29,12 @@ class Envelope:
     table: pa.Table | None
 
 
-def encode(header: Mapping[str, Any], table: pa.Table | None = None) -> bytes:
+def encode(header: Mapping[str, Any], table: pa.Table | None = None, version: int = 1) -> bytes:
+    """`version` is the oldest format whose readers understand the content."""
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # Arrow wants its buffers aligned.
     body = _LENGTH.pack(len(text)) + text + (b"" if table is None else _serialize(table))
-    return _PREAMBLE.pack(_MAGIC, VERSION, VERSION, _digest(body)) + body
+    return _PREAMBLE.pack(_MAGIC, version, version, _digest(body)) + body
 
 
 def decode(data: bytes) -> Envelope:
@@ -42,7 +43,13 @@ def decode(data: bytes) -> Envelope:
         raise CorruptTableError("its checksum does not match")
     end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
     table = pa.ipc.open_stream(pa.py_buffer(body[end:])).read_all() if len(body) > end else None
-    return Envelope(digest, json.loads(bytes(body[_LENGTH.size : end])), table)
+    header = json.loads(bytes(body[_LENGTH.size : end]))
+    # From format 2 on, a file lists the later features that it needs. None is known here.
+    if isinstance(header, dict) and (features := header.pop("features", None)):
+        raise UnsupportedError(
+            f"this table needs {', '.join(features)}, which this hudilike lacks; upgrade hudilike"
+        )
+    return Envelope(digest, header, table)
 
 
 def digest_of(preamble: bytes) -> str:

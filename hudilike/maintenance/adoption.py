@@ -3,11 +3,15 @@
 Readers see the same rows after each step, and running it again finishes one that was cut short.
 """
 
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from hudilike.errors import CorruptTableError, InvalidInputError, UnavailableError, UnsupportedError
 from hudilike.format import instants, paths, private
 from hudilike.format.properties import encode_properties
+from hudilike.maintenance.release import finish_release
 from hudilike.maintenance.survey import Survey, survey
 from hudilike.metadata.definition import Definition
 from hudilike.metadata.files import live_rows
@@ -15,13 +19,15 @@ from hudilike.metadata.slot import Change, Counts, Operation, Retention, Slot, n
 from hudilike.metadata.snapshot import Snapshot
 from hudilike.runtime import Runtime
 from hudilike.storage import reading
+from hudilike.timeline.archive import was_completed
 from hudilike.timeline.commit import Committer, open_table_lock
 from hudilike.timeline.foreign import HudiTimeline, read_properties
 from hudilike.timeline.ledger import save_retired
-from hudilike.timeline.opening import follow, foreign_commits
+from hudilike.timeline.opening import follow
+from hudilike.timeline.ownership import foreign_change
 from hudilike.timeline.slots import Slots, beginning, load_snapshot
 
-# The definition of a history that is being discarded. It outlives a crash, as the slots do not.
+# What is kept of a history that is being discarded. It outlives a crash, as the slots do not.
 _DISCARDED = f"{paths.PRIVATE}/discarded"
 _OUTDATED = (
     paths.METADATA_TABLE,
@@ -32,8 +38,31 @@ _OUTDATED = (
     paths.SLOTS,
     paths.FLOORS,
     paths.RETIRED,
-    paths.TOMBSTONES,
 )
+
+
+@dataclass(frozen=True)
+class _Former:
+    """What a table was to hudilike before another program wrote to it."""
+
+    definition: Definition
+    # These outlive only a release. After an uninvited writer, a source has to start over.
+    checkpoints: Mapping[str, Any] = field(default_factory=dict)
+    tombstones: Mapping[str, int] = field(default_factory=dict)
+    horizon_ms: int = 0
+
+    def encode(self) -> bytes:
+        header = {**vars(self), **self.definition.to_json()}
+        del header["definition"]
+        return private.encode(header, version=private.VERSION)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "_Former":
+        header = private.decode(data).header
+        kept = {
+            n: header.pop(n) for n in ("checkpoints", "tombstones", "horizon_ms") if n in header
+        }
+        return cls(Definition.from_json(header), **kept)
 
 
 class Adoption:
@@ -47,10 +76,10 @@ class Adoption:
         state = self._state()
         if isinstance(state, Snapshot):
             return state
-        return beginning(self._slot(self._survey(state))[0])
+        return beginning(self._slot(self._survey(state), state)[0])
 
     def adopt(self) -> Snapshot:
-        state = self._state()
+        state = self._state(finishes=True)
         if not isinstance(state, Snapshot):
             found = self._survey(state)
             with closing(open_table_lock(self._runtime, found.definition)) as lock, lock.hold():
@@ -62,8 +91,8 @@ class Adoption:
         self._storage.delete(_DISCARDED)
         return snapshot
 
-    def _state(self) -> Snapshot | Definition | None:
-        """The snapshot of a table that is ours and in order, or else its former definition."""
+    def _state(self, *, finishes: bool = False) -> Snapshot | _Former | None:
+        """The snapshot of a table that is ours and in order, or else what it was."""
         discarded = self._discarded()
         try:
             snapshot = load_snapshot(self._storage)
@@ -73,58 +102,76 @@ class Adoption:
             return discarded
         if snapshot is None and discarded is None and self._storage.names(paths.SLOTS):
             raise CorruptTableError(f"{paths.slot(0)} is missing")
-        if snapshot is None or (discarded and discarded.id == snapshot.definition.id):
+        if snapshot is None or (discarded and discarded.definition.id == snapshot.definition.id):
             return discarded
         slots = Slots(self._storage, snapshot)
-        if foreign_commits(slots, HudiTimeline.read(self._storage)):
-            return slots.seen.definition
+        names = self._storage.names(paths.TIMELINE)
+        snapshot = slots.latest()
+        if snapshot.definition.is_released:
+            if finishes:
+                finish_release(slots, snapshot)
+            return self._released(snapshot)
+        if foreign_change(slots, names):
+            return _Former(snapshot.definition)
         if self._lock and self._lock != snapshot.definition.lock:
             raise InvalidInputError(
                 f"the table at {self._storage.uri} is hudilike's already, and has the lock "
                 f"{snapshot.definition.lock or '(none)'}, not {self._lock}"
             )
-        return follow(slots)[0]
+        return follow(slots)
 
-    def _discarded(self) -> Definition | None:
+    def _released(self, snapshot: Snapshot) -> _Former:
+        if not was_completed(self._storage, snapshot.commit.instant):
+            return _Former(snapshot.definition)  # The other program has rolled our commits back.
+        horizon_ms = snapshot.retention.horizon_ms
+        return _Former(snapshot.definition, snapshot.checkpoints, snapshot.tombstones, horizon_ms)
+
+    def _discarded(self) -> _Former | None:
         with reading(_DISCARDED):
             try:
-                return Definition.from_json(private.decode(self._storage.read(_DISCARDED)).header)
+                return _Former.decode(self._storage.read(_DISCARDED))
             except FileNotFoundError:
                 return None
 
-    def _survey(self, previous: Definition | None) -> Survey:
+    def _survey(self, former: _Former | None) -> Survey:
         read_properties(self._storage)  # Its refusals name the table themselves.
         try:
-            found = survey(self._runtime, previous, self._lock)
+            found = survey(self._runtime, former.definition if former else None, self._lock)
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot adopt {self._storage.uri}: {error}") from error
         open_table_lock(self._runtime, found.definition).close()  # It checks the URL.
         return found
 
-    def _slot(self, found: Survey) -> tuple[Slot, bytes]:
+    def _slot(self, found: Survey, former: _Former | None) -> tuple[Slot, bytes]:
         # Hudi writes local times, which may be ahead of ours.
         now_ms = self._runtime.clock.now_ms()
         timelines = found.timeline, HudiTimeline.read(self._storage, paths.METADATA_TABLE)
         times = (max(pair) for timeline in timelines for pair in timeline.completion.items())
         time = instants.next_after(max([instants.from_ms(now_ms), *times])[:17], now_ms)
+        kept = former or _Former(found.definition)
+        if kept.definition.ordering != found.definition.ordering:
+            kept = replace(kept, tombstones={})
         change = Change(
             Operation.ADOPT,
             found.files,
             Counts(inserted=int(live_rows(found.files).sum())),
+            checkpoints=kept.checkpoints,
+            tombstones=kept.tombstones,
             definition=found.definition,
-            retention=Retention(floor_time=time),
+            retention=Retention(floor_time=time, horizon_ms=kept.horizon_ms),
+            clock=instants.from_ms(now_ms),
         )
         return new_slot(0, time, time, change, "")
 
-    def _take_over(self, found: Survey, previous: Definition | None) -> Snapshot:
+    def _take_over(self, found: Survey, former: _Former | None) -> Snapshot:
         storage = self._storage
         if HudiTimeline.read(storage) != found.timeline:
             raise UnsupportedError(
                 f"cannot adopt {storage.uri}: another program is writing to it; stop it first"
             )
-        slot, data = self._slot(found)
-        if previous:
-            storage.replace(_DISCARDED, private.encode(previous.to_json()))
+        slot, data = self._slot(found, former)
+        if former:
+            storage.replace(_DISCARDED, former.encode())
             storage.make_folder(paths.PRIVATE)
         # Readers must have stopped trusting the metadata table before any of it goes.
         storage.replace(paths.PROPERTIES, encode_properties(found.definition.adopted_properties))
@@ -133,6 +180,9 @@ class Adoption:
             storage.delete_folder(folder)
             if storage.walk(folder):
                 raise UnavailableError(f"could not remove {folder} of {storage.uri}")
+        for name in storage.names(paths.TOMBSTONES):
+            if (path := f"{paths.TOMBSTONES}/{name}") not in slot.change.tombstones:
+                storage.delete(path)
         save_retired(storage, 0, found.retired.items())
         for folder in (".hoodie", paths.PRIVATE, paths.RETIRED):
             storage.make_folder(folder)

@@ -17,6 +17,8 @@ from hudilike.storage.local import STAGING
 from hudilike.timeline.archive import archive
 from hudilike.timeline.commit import Attempt, Committer
 from hudilike.timeline.ledger import Ledger, save_retired
+from hudilike.timeline.opening import check_sole_writer
+from hudilike.timeline.publish import CLEAN
 from hudilike.timeline.recovery import recover, resolve
 from hudilike.timeline.slots import Floor, Slots, save_snapshot
 from hudilike.timeline.transact import transact
@@ -51,6 +53,7 @@ class Cleaner:
             garbage = plan_clean(self._slots, head, now, self._pending()).garbage
             return garbage | {path: stored[path] for files in orphans.values() for path in files}
 
+        check_sole_writer(self._slots)
         return _report(self._slots.reading(sizes))
 
     def clean(self, let_go: Callable[[Runtime, Slots], None]) -> Cleaned:
@@ -109,7 +112,15 @@ class Cleaner:
         plan = plan_clean(self._slots, head, attempt.instant, self._pending(attempt))
         if plan.garbage or plan.retention != head.retention:
             self._save_floor(plan, head)
-            change = Change(Operation.CLEAN, cleaned=tuple(plan.garbage), retention=plan.retention)
+            # Hudi checks time travel against its latest clean, which archival may take away.
+            is_shown = plan.garbage or plan.retention.archived > head.retention.archived
+            change = Change(
+                Operation.CLEAN,
+                action=CLEAN if is_shown else "",
+                metadata_instants=(plan.earliest,),
+                cleaned=tuple(plan.garbage),
+                retention=plan.retention,
+            )
             self._committer.commit(attempt, change, _conflicts)
         return plan.garbage
 

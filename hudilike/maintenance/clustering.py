@@ -58,7 +58,7 @@ def cluster_quiet(
     recover(runtime, committer)
     began = committer.slots.latest().time
     for _ in range(_QUIET_ATTEMPTS):
-        # Looking first spares the timeline a pending instant when there is nothing to do.
+        # Looking first spares reserving an instant when there is nothing to do.
         if not _quiet_bins(committer.slots.latest(), began, runtime.sizes, budget_bytes):
             break
         with suppress(ConflictError), ExitStack() as stack:

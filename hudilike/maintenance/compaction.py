@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from hudilike.errors import CorruptTableError, HudilikeError, UnavailableError
 from hudilike.index.keys import order_keys
-from hudilike.metadata.files import FileSlice, file_slices, file_table, in_groups
-from hudilike.metadata.slot import Change, Operation, PlannedSlice, Slot
+from hudilike.metadata.files import DataFile, FileSlice, file_slices, file_table, in_groups
+from hudilike.metadata.slot import COMMITS, Change, Operation, PlannedSlice, Slot
 from hudilike.metadata.tombstones import read_tombstones
 from hudilike.runtime import CORES, Runtime, run_in_order
 from hudilike.timeline.commit import MAX_RACES, Attempt, Committer, ConflictError
@@ -75,12 +75,7 @@ def _execute(
 ) -> Commit:
     snapshot = attempt.snapshot
     writer = FileWriter.of(runtime, snapshot.definition, attempt.instant, executor)
-    tasks = (partial(writer.merged_base, _target(slice_), slice_) for slice_ in slices)
-    # Each task holds its file in memory, so more than one a core run only to overlap uploads.
-    # A caller's executor bounds the memory by its number of workers.
-    at_once = CORES if runtime.storage.folder else CORES + 1
-    ahead = None if executor else at_once - 1
-    files = list(run_in_order(executor or runtime.executor, tasks, ahead=ahead))
+    files = merged_bases(runtime, writer, slices, executor)
 
     # Two compactions must not merge the same tombstone files, so only the oldest one may.
     merged = () if snapshot.compactions else _tombstones_to_merge(snapshot.tombstones)
@@ -95,15 +90,27 @@ def _execute(
     return commit_of(committer.commit(attempt, change, partial(_conflicts, change)))
 
 
+def merged_bases(
+    runtime: Runtime,
+    writer: FileWriter,
+    slices: Sequence[FileSlice],
+    executor: Executor | None = None,
+) -> list[DataFile]:
+    """Write a new base file for each slice."""
+    tasks = (partial(writer.merged_base, _target(slice_), slice_) for slice_ in slices)
+    # Each task holds its file in memory, so more than one a core run only to overlap uploads.
+    # A caller's executor bounds the memory by its number of workers.
+    at_once = CORES if runtime.storage.folder else CORES + 1
+    ahead = None if executor else at_once - 1
+    return list(run_in_order(executor or runtime.executor, tasks, ahead=ahead))
+
+
 def _conflicts(change: Change, since: Sequence[Slot]) -> bool:
     """Logs may come on top of the planned slices, but nothing may take those away."""
-    groups, schema_changes = (
-        change.groups,
-        (Operation.UPSERT, Operation.OVERWRITE, Operation.RESTORE),
-    )
+    groups = change.groups
     return any(
         other.resets
-        or (other.definition and other.operation in schema_changes)
+        or (other.definition and other.operation in COMMITS)
         or any(slice_.group in groups for slice_ in other.superseded)
         for other in (slot.change for slot in since)
     )

@@ -17,6 +17,7 @@ from hudilike.timeline.slots import Slots
 class Description:
     uri: str
     table_type: str
+    table_version: int
     writable: bool
     key: tuple[str, ...]
     ordering: str | None
@@ -42,6 +43,7 @@ def description_of(snapshot: Snapshot, slots: Slots, runtime: Runtime) -> Descri
     return Description(
         uri=runtime.storage.uri,
         table_type=definition.table_type,
+        table_version=definition.table_version,
         writable=not definition.is_foreign,
         key=definition.key,
         ordering=definition.ordering,
@@ -65,6 +67,8 @@ def description_of(snapshot: Snapshot, slots: Slots, runtime: Runtime) -> Descri
 def _archival_holder(head: Snapshot, slots: Slots) -> str | None:
     timeline = HudiTimeline.read(slots.storage)
     old = sorted(commit.time for commit in timeline.commits)[:-ACTIVE_COMMITS]
+    if saved := [savepoint.time for savepoint in timeline.savepoints if savepoint.time in old]:
+        return f"instant {saved[0]}, which has a Hudi savepoint"
     if not any(c.action == REPLACE_COMMIT and c.time in old for c in timeline.commits):
         return None
     holders = retiring_commits(slots, timeline, Ledger.of(slots, head).entries)

@@ -1,4 +1,4 @@
-"""Orphans: files that look like the table's own, but that no commit has or will have."""
+"""Orphans: files that hudilike wrote, but that no commit has or will have."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -12,7 +12,7 @@ def find_orphans(
 ) -> dict[str, list[str]]:
     """The orphans among the files of an earlier listing, by the instant that they name."""
     storage = committer.slots.storage
-    suspects = [path for path in stored if path not in known and paths.writer_of(path)]
+    suspects = [path for path in stored if path not in known and paths.own_writer_of(path)]
     if not suspects:
         return {}
     # In this order, each is under way, or in the ledger, or gone again, or an orphan.

@@ -58,10 +58,11 @@ def check_published(
             yield Finding(f"{path} was not committed by hudilike, or its slot is lost")
     # Commits below the floor have no slot to be published from again, but must be there.
     known = {*HudiTimeline.read(storage).completion, *(slot.instant for slot in history)}
-    # An adopted table's earlier writer has archived what is older than this.
-    oldest = min(head.definition.adopted_commits, default="")
+    # An adopted table's earlier writer may have archived instants that were not adopted.
+    adopted = head.definition.adopted_commits
     for time in sorted({*head.files["instant"].to_pylist()} - known):
-        if archived < time and oldest <= time and head.retention.floor:
+        was_here = time in adopted or time > max(adopted, default="")
+        if archived < time and was_here and head.retention.floor:
             yield Finding(f"the completed file of instant {time} is missing")
 
 

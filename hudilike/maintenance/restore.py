@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from hudilike.format.layout import SEQNO
 from hudilike.metadata.files import DataFile, FileSlice, file_slices, file_table
-from hudilike.metadata.slot import Change, Operation, PlannedSlice, Slot
+from hudilike.metadata.slot import Change, Operation, PlannedSlice, changes_the_table
 from hudilike.metadata.tombstones import read_tombstones
 from hudilike.read.ordering import Flags, flags
 from hudilike.read.slices import SliceReader
@@ -67,11 +67,7 @@ def _attempt(runtime: Runtime, committer: Committer, when: When, attempt: Attemp
         resets=True,
         definition=None if same_schema else definition,
     )
-    return commit_of(committer.commit(attempt, change, lambda since: any(map(_matters, since))))
-
-
-def _matters(slot: Slot) -> bool:
-    return slot.change.operation not in (Operation.COMPACT_METADATA, Operation.ROLLBACK)
+    return commit_of(committer.commit(attempt, change, changes_the_table))
 
 
 def _successions(

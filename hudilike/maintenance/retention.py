@@ -12,7 +12,7 @@ from hudilike.metadata.slot import COMMITS, RECEIPT_MS, Operation, Retention
 from hudilike.metadata.snapshot import Point, Snapshot
 from hudilike.timeline.foreign import HudiTimeline
 from hudilike.timeline.history import History
-from hudilike.timeline.ledger import Entry, Ledger, live_files
+from hudilike.timeline.ledger import Entry, Ledger, Step, live_files
 from hudilike.timeline.slots import Slots
 
 # Hudi's readers find these on the active timeline, whatever the retention. It is Hudi's default.
@@ -24,6 +24,8 @@ class Plan:
     retention: Retention
     # The files that no readable state needs, with their sizes.
     garbage: dict[str, int]
+    # From this instant on, Hudi's readers find every state whole.
+    earliest: str
 
 
 def plan_clean(slots: Slots, head: Snapshot, now: str, pending: Collection[str]) -> Plan:
@@ -35,7 +37,9 @@ def plan_clean(slots: Slots, head: Snapshot, now: str, pending: Collection[str])
     commits = [commit.number for commit, _ in points if commit.number >= oldest]
     # It steps over expired states, since those before it are forgotten.
     oldest, kept = commits[0], [max(number, before.floor) for number in commits]
+    timeline = HudiTimeline.read(slots.storage)
     pinned = set(chain.from_iterable(map(live_files, history.savepoints.values())))
+    pinned |= timeline.saved_files(slots.storage)
     graced = _ago(now, head, "reader_grace")
 
     honoured = instants.from_ms(max(instants.to_ms(now) - RECEIPT_MS, 0))
@@ -75,10 +79,20 @@ def plan_clean(slots: Slots, head: Snapshot, now: str, pending: Collection[str])
         oldest,
         [state for state in before.expired if state > oldest],
         *floor,
-        max(before.archived, _archivable(slots, head, remaining, pending)),
+        max(before.archived, _archivable(slots, timeline, head, remaining, pending)),
         before.horizon_ms,
     )
-    return Plan(retention, garbage)
+    return Plan(retention, garbage, _earliest_instant(points, ledger.steps, retention))
+
+
+def _earliest_instant(
+    points: Sequence[tuple[Point, Point]], steps: Sequence[Step], retention: Retention
+) -> str:
+    """Hudi knows of no gaps in a table's past, and travels by when an instant began."""
+    start = max([retention.oldest, *retention.expired])
+    first = next(commit for commit, _ in points if commit.number >= start)
+    earlier = (step.point for step in steps if step.point.number < first.number)
+    return max([first.instant, *(point.instant for point in earlier if point.operation in COMMITS)])
 
 
 def tombstone_horizon_ms(head: Snapshot, now: str, pending: Iterable[str]) -> int:
@@ -107,10 +121,13 @@ def _ago(now: str, head: Snapshot, setting: str) -> str:
 
 
 def _archivable(
-    slots: Slots, head: Snapshot, remaining: Iterable[str], pending: Collection[str]
+    slots: Slots,
+    timeline: HudiTimeline,
+    head: Snapshot,
+    remaining: Iterable[str],
+    pending: Collection[str],
 ) -> str:
     """The latest time up to which Hudi's readers can do without the timeline."""
-    timeline = HudiTimeline.read(slots.storage)
     commits = sorted(commit for commit in timeline.commits if commit.completed <= head.time)
     blockers = [commits[-ACTIVE_COMMITS].time if len(commits) > ACTIVE_COMMITS else ""]
     # A pending instant's files are ignored only while a completed commit is older.
@@ -126,6 +143,7 @@ def _archivable(
             log.instant for log in slice_.logs if slice_.base and log.instant < slice_.base.instant
         ]
     blockers += retiring_commits(slots, timeline, remaining)[:1]
+    blockers += [savepoint.time for savepoint in timeline.savepoints]
     first = min(blockers)
     return max((time for time in timeline.completion if time < first), default="")
 

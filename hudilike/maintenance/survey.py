@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudilike.errors import InvalidInputError, UnsupportedError
+from hudilike.errors import CorruptTableError, InvalidInputError, UnsupportedError
 from hudilike.format import paths
-from hudilike.format.layout import DELETED, PARTITION_PATH, RECORD_KEY, avro_names
+from hudilike.format.layout import DELETED, PARTITION_PATH, RECORD_KEY, plain_type
+from hudilike.format.partitions import is_too_long, reads_as_null
 from hudilike.index.keys import hash_keys
 from hudilike.metadata.definition import Definition
 from hudilike.metadata.files import DataFile, FileSlice, file_slices, file_table
@@ -86,11 +87,11 @@ def survey(runtime: Runtime, previous: Definition | None, lock: str | None) -> S
     _check_groups(slices)
 
     definition = replace(
-        _kept(found.definition, previous),
+        foreign.declared(found.definition, previous),
         id=str(runtime.new_id()),
         lock=lock or (previous.lock if previous else None),
         adopted_properties=properties,
-        adopted_commits=tuple(commit.time for commit in timeline.commits),
+        adopted_commits=tuple(timeline.completion),
     )
     _check_definition(definition, found.definition.schema)
     definition = replace(definition, plain_key=_has_plain_key(storage, definition, slices))
@@ -128,16 +129,15 @@ def _check_properties(properties: Mapping[str, str]) -> None:
 
 def _check_at_rest(storage: Storage, timeline: HudiTimeline) -> None:
     for instant in filter(None, map(paths.parse_instant, storage.names(paths.TIMELINE))):
-        if instant.action == "savepoint":
-            raise UnsupportedError(
-                f"it has a Hudi savepoint at {instant.time}, whose files a clean would remove; "
-                "delete the savepoint first"
-            )
         if instant.time in timeline.pending:
             raise UnsupportedError(
                 f"its {instant.action} at {instant.time} is pending; let Hudi finish it or roll "
                 "it back"
             )
+    try:
+        timeline.saved_files(storage)
+    except CorruptTableError as error:
+        raise UnsupportedError(f"{error}; delete that savepoint first") from error
     for folder, meaning in ((".bucket_index", "a bucket index"), (".schema", "schema on read")):
         if storage.walk(f".hoodie/{folder}"):
             raise UnsupportedError(f"it has {meaning} (.hoodie/{folder})")
@@ -152,23 +152,15 @@ def _check_groups(slices: Sequence[FileSlice]) -> None:
             raise UnsupportedError(f"{slice_.logs[0].path} has no base file; compact it first")
 
 
-def _kept(found: Definition, previous: Definition | None) -> Definition:
-    """Declared names and types still hold unless the other program has changed the columns."""
-    if previous and previous.layout.stored.equals(found.schema):
-        declared = dict(zip(found.schema.names, previous.schema.names, strict=False))
-        ordering = found.ordering and declared.get(found.ordering)
-        return replace(previous, ordering=ordering, table_type=found.table_type)
-    name = avro_names([found.name])[0]
-    return replace(found, name=name, settings=previous.settings if previous else {})
-
-
 def _check_definition(definition: Definition, columns: pa.Schema) -> None:
     try:
         definition.check()
     except InvalidInputError as error:
         raise UnsupportedError(str(error)) from error
-    for theirs, ours in zip(columns, definition.layout.stored, strict=True):
-        if not theirs.equals(ours) or theirs.name == "_hoodie_operation":
+    ours = {field.name: field.type for field in definition.layout.without_meta}
+    for theirs in columns:
+        # Nested fields that were required become optional, which changes no value.
+        if plain_type(theirs.type) != ours.get(theirs.name) or theirs.name == "_hoodie_operation":
             raise UnsupportedError(
                 f"hudilike cannot store the column {theirs.name!r}, of type {theirs.type}, as it is"
             )
@@ -187,13 +179,13 @@ def _has_plain_key(storage: Storage, definition: Definition, slices: Sequence[Fi
     for slice_ in slices:
         if len(keys := SliceReader(storage, definition).all(slice_, _KEYS).table[RECORD_KEY]):
             return not pc.all(pc.starts_with(keys, prefix)).as_py()
-    return False
+    return definition.table_version == 8
 
 
 def _measure(reader: SliceReader, slice_: FileSlice) -> tuple[list[DataFile], np.ndarray]:
     """A slice's files with what the writer must know of them, and the hashes of its keys."""
     assert slice_.base
-    definition, stored = reader.definition, reader.definition.layout.stored
+    definition, stored = reader.definition, reader.definition.layout.without_meta
     schema = pa.schema([*_KEYS, (PARTITION_PATH, pa.string()), *stored])
     merged = reader.all(slice_, schema)
     rows = merged.table
@@ -226,13 +218,17 @@ def _prove(rows: pa.RecordBatch, definition: Definition, file: DataFile) -> None
     """Refuse rows that an upsert of their own values would not find in their place."""
     if not len(rows):
         return
+    if DELETED in rows.schema.names and pc.any(rows[DELETED]).as_py():
+        raise UnsupportedError(f"{file.path} stores a row whose {DELETED} is true; delete it first")
+    # A row whose value can name no folder is never upserted again, so it is proved as a delete.
+    homeless = _has_no_folder(rows, definition)
     given = definition.layout.restore_rows(pa.table(rows), definition.schema.names)
-    (batch,) = given.append_column(DELETED, pa.repeat(False, len(rows))).to_batches()
+    (batch,) = given.append_column(DELETED, homeless).to_batches()
     try:
         ours = stored_rows(batch, definition)
     except InvalidInputError as error:
         raise UnsupportedError(f"in the file group of {file.path}, {error}") from error
-    folders = ours[PARTITION_PATH].dictionary_decode()
+    folders = pc.if_else(homeless, rows[PARTITION_PATH], ours[PARTITION_PATH].dictionary_decode())
     for what, computed, found in (
         ("record key", ours[RECORD_KEY], rows[RECORD_KEY]),
         ("partition path", folders, rows[PARTITION_PATH]),
@@ -243,6 +239,16 @@ def _prove(rows: pa.RecordBatch, definition: Definition, file: DataFile) -> None
                 f"a row of {file.path} has the {what} {found[row].as_py()!r}, which hudilike "
                 f"would spell {computed[row].as_py()!r}"
             )
+
+
+def _has_no_folder(rows: pa.RecordBatch, definition: Definition) -> pa.Array:
+    found, style = pa.repeat(False, len(rows)), definition.folder_style
+    for name in definition.partition_names:
+        if rows[name].type == pa.string() and not style.times:
+            folders = style.folders(name, rows[name])
+            too_long = is_too_long(folders.dictionary).take(folders.indices)
+            found = pc.or_(found, pc.or_(too_long, reads_as_null(rows[name])))
+    return found
 
 
 def _check_distinct(

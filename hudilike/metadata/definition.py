@@ -12,13 +12,30 @@ import pyarrow as pa
 from pyarrow import types
 
 from hudilike.errors import InvalidInputError
+from hudilike.format import private
 from hudilike.format.avro import to_avro
 from hudilike.format.keys import can_be_key
-from hudilike.format.layout import Layout, avro_names
+from hudilike.format.layout import Layout, avro_names, stored_schema
 from hudilike.format.partitions import FolderStyle, PartitionField
 from hudilike.metadata.settings import DEFAULTS, check_settings
 
 MERGE_ON_READ, COPY_ON_WRITE = "merge_on_read", "copy_on_write"
+# Hudi 1.0 writes table version 8, and Hudi 1.1 writes 9.
+TABLE_VERSIONS, DEFAULT_TABLE_VERSION = (8, 9), 9
+
+_FORMAT_2_FIELDS = (
+    "format_version",
+    "table_version",
+    "local_columns",
+    "exact_columns",
+    "has_delete_column",
+    "is_released",
+)
+# In table version 8, a payload class and a strategy's id restate the merge mode.
+_MERGE_RULES = {
+    "EVENT_TIME_ORDERING": ("DefaultHoodieRecord", "eeb8d96f-b1e4-49fd-bbf8-28ac514178e5"),
+    "COMMIT_TIME_ORDERING": ("OverwriteWithLatestAvro", "ce9acb64-bde0-424c-9b91-f6ebba25356d"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,11 +49,20 @@ class Definition:
     table_type: str = MERGE_ON_READ
     lock: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    # Of an adopted table: its own Hudi properties, and the commits then on its timeline.
+    # Of an adopted table: its own Hudi properties, and the instants then on its timeline.
     adopted_properties: Mapping[str, str] = field(default_factory=dict)
     adopted_commits: tuple[str, ...] = ()
     # Whether its complex key of one column is spelled without the column's name.
     plain_key: bool = False
+    # The format of hudilike's own files, and the version of Hudi's.
+    format_version: int = private.VERSION
+    table_version: int = DEFAULT_TABLE_VERSION
+    # What an adopted table's files have that hudilike's own would not; see `Layout`.
+    local_columns: tuple[str, ...] = ()
+    exact_columns: tuple[str, ...] = ()
+    has_delete_column: bool = False
+    # Whether it was handed over to another program.
+    is_released: bool = False
 
     @property
     def is_adopted(self) -> bool:
@@ -55,9 +81,12 @@ class Definition:
 
     @cached_property
     def layout(self) -> Layout:
-        if self.is_foreign:
+        if self.is_foreign and not self.is_released:
             return Layout(self.schema, self.schema)
-        return Layout.of(self.schema, list(self._derived_names.values()))
+        derived, local = list(self._derived_names.values()), self.local_columns
+        exact = self.exact_columns if self.format_version > 1 else self.schema.names
+        stored = stored_schema(self.schema, derived, local, exact)
+        return Layout(self.schema, stored, local, self.has_delete_column)
 
     @cached_property
     def _derived_names(self) -> dict[PartitionField, str]:
@@ -69,6 +98,15 @@ class Definition:
     @cached_property
     def stored_ordering(self) -> pa.Field | None:
         return None if self.ordering is None else self.layout.stored_fields([self.ordering])[0]
+
+    @property
+    def orders_deletes(self) -> bool:
+        """Whether a logged delete states its ordering value.
+
+        Late deletes never reach a log, so an unconditional one is right. But Hudi 1.0 fails on a
+        key that returns after one.
+        """
+        return self.ordering is not None and self.table_version == 8
 
     @cached_property
     def partition_names(self) -> list[str]:
@@ -94,7 +132,7 @@ class Definition:
 
     @cached_property
     def avro_json(self) -> str:
-        return self._avro_json(self.layout.stored)
+        return self._avro_json(self.layout.without_meta)
 
     @cached_property
     def avro_json_with_meta(self) -> str:
@@ -143,8 +181,9 @@ class Definition:
                 "hoodie.table.metadata.partitions": "files",
             }
         ordering = self.stored_ordering
+        mode = f"{'EVENT' if ordering else 'COMMIT'}_TIME_ORDERING"
         properties = {
-            **common_properties(self.name, database="default"),
+            **common_properties(self.name, self.table_version, database="default"),
             "hoodie.table.type": self.table_type.upper(),
             "hoodie.database.name": "default",
             "hoodie.archivelog.folder": "archived",
@@ -152,18 +191,26 @@ class Definition:
             "hoodie.table.recordkey.fields": ",".join(map(self.layout.stored_name, self.key)),
             "hoodie.table.partition.fields": ",".join(self.partition_names),
             "hoodie.table.ordering.fields": ordering.name if ordering else "",
-            "hoodie.record.merge.mode": f"{'EVENT' if ordering else 'COMMIT'}_TIME_ORDERING",
+            "hoodie.record.merge.mode": mode,
             "hoodie.table.keygenerator.type": self.key_generator,
             "hoodie.datasource.write.hive_style_partitioning": "true",
             "hoodie.datasource.write.partitionpath.urlencode": "true",
             "hoodie.table.create.schema": self.avro_json,
             "hoodie.table.metadata.partitions": "files",
         }
+        if self.table_version == 8:
+            payload, strategy = _MERGE_RULES[mode]
+            properties |= {
+                "hoodie.table.precombine.field": properties.pop("hoodie.table.ordering.fields"),
+                "hoodie.compaction.payload.class": f"org.apache.hudi.common.model.{payload}Payload",
+                "hoodie.record.merge.strategy.id": strategy,
+            }
         return {name: value for name, value in properties.items() if value}
 
     def to_json(self) -> dict[str, Any]:
+        unknown = _FORMAT_2_FIELDS if self.format_version == 1 else ()
         return {
-            **{field.name: getattr(self, field.name) for field in fields(self)},
+            **{f.name: getattr(self, f.name) for f in fields(self) if f.name not in unknown},
             "schema": base64.b64encode(self.schema.serialize()).decode(),
             "partition_by": [[field.column, field.transform] for field in self.partition_by],
         }
@@ -172,21 +219,25 @@ class Definition:
     def from_json(cls, stored: Mapping[str, Any]) -> "Definition":
         decoded = {
             "schema": pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored["schema"]))),
-            "key": tuple(stored["key"]),
-            "adopted_commits": tuple(stored.get("adopted_commits", ())),
+            **{
+                name: tuple(stored.get(name, ()))
+                for name in ("key", "adopted_commits", "local_columns", "exact_columns")
+            },
             "partition_by": tuple(PartitionField(*field) for field in stored["partition_by"]),
         }
-        return cls(**{**stored, **decoded})
+        stated = stored.get("adopted_properties", {}).get("hoodie.table.version", 9)
+        format_1 = {"format_version": 1, "table_version": int(stated)}
+        return cls(**{**format_1, **stored, **decoded})
 
 
-def common_properties(name: str, database: str = "") -> dict[str, str]:
+def common_properties(name: str, table_version: int, database: str = "") -> dict[str, str]:
     """The properties that a table and its metadata table both have."""
     return {
         "hoodie.table.name": name,
         "hoodie.table.checksum": str(zlib.crc32(f"{database}.{name}".encode())),
         "hoodie.table.type": "MERGE_ON_READ",
-        "hoodie.table.version": "9",
-        "hoodie.table.initial.version": "9",
+        "hoodie.table.version": str(table_version),
+        "hoodie.table.initial.version": str(table_version),
         "hoodie.table.timeline.timezone": "UTC",
         "hoodie.timeline.layout.version": "2",
         "hoodie.timeline.path": "timeline",

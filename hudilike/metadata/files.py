@@ -71,6 +71,11 @@ class DataFile:
     def path(self) -> str:
         return paths.join(self.partition, self.name)
 
+    @property
+    def is_early(self) -> bool:
+        """Whether hudilike 0.1 wrote it, in which case Spark may misread it."""
+        return paths.token_of(self.name) == paths.FIRST_TOKEN
+
 
 @dataclass(frozen=True)
 class FileSlice:

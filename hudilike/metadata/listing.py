@@ -26,9 +26,9 @@ _PARTITION_LIST, _FILE_LIST = 1, 2
 _BEFORE_MAP, _AFTER_MAP = 8, 5
 
 
-def properties(table_name: str) -> dict[str, str]:
+def properties(table_name: str, table_version: int) -> dict[str, str]:
     return {
-        **common_properties(f"{table_name}_metadata"),
+        **common_properties(f"{table_name}_metadata", table_version),
         "hoodie.archivelog.folder": "history",
         "hoodie.table.base.file.format": "HFILE",
         "hoodie.table.recordkey.fields": "key",
@@ -41,11 +41,11 @@ def properties(table_name: str) -> dict[str, str]:
 
 
 def base_name(instant: str) -> str:
-    return paths.base_file(FILE_ID, instant, "hfile")
+    return paths.base_file(FILE_ID, instant, "hfile", paths.FIRST_TOKEN)
 
 
 def log_name(instant: str) -> str:
-    return paths.log_file(FILE_ID, instant)
+    return paths.log_file(FILE_ID, instant, token=paths.FIRST_TOKEN)
 
 
 def cells_adding(sizes: Mapping[str, int]) -> dict[str, bytes]:

@@ -1,6 +1,6 @@
 """Slots: the numbered decisions that make up a table's history."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from typing import Any
@@ -28,12 +28,16 @@ class Operation(StrEnum):
     SAVEPOINT = "savepoint"
     EXPIRE = "expire"
     CLEAN = "clean"
+    UPGRADE = "upgrade"
+    RELEASE = "release"
 
 
 # These give keys their places, so the index follows them.
 WRITES = (Operation.UPSERT, Operation.DELETE, Operation.OVERWRITE, Operation.CLUSTER)
+# These give file groups new base files with the same rows and row ids.
+COMPACTIONS = (Operation.COMPACT, Operation.UPGRADE, Operation.RELEASE)
 # These complete as commits on Hudi's timeline.
-COMMITS = (*WRITES, Operation.RESTORE, Operation.COMPACT)
+COMMITS = (*WRITES, Operation.RESTORE, *COMPACTIONS)
 
 # A slot with receipts is kept for this long, whatever the table's settings.
 RECEIPT_MS = 15 * 60_000
@@ -135,12 +139,16 @@ class Change:
     resets: bool = False
     # What it completes as on Hudi's timeline.
     action: str = ""
+    # Those that a compaction of the metadata table merges. A clean has the earliest instant that
+    # Hudi's readers may travel to here, since format 1 allows no new field.
     metadata_instants: tuple[str, ...] = ()
     cleaned: tuple[str, ...] = ()
     definition: Definition | None = None
     rollback: Rollback | None = None
     retention: Retention | None = None
     savepoints: Mapping[str, int] | None = None
+    # The writer's own time, if the timeline was ahead of it. Only in format 2.
+    clock: str | None = None
 
     @property
     def superseded(self) -> tuple[PlannedSlice, ...]:
@@ -181,6 +189,12 @@ class Slot:
     previous: str
 
 
+def changes_the_table(slots: Sequence[Slot]) -> bool:
+    """Whether any of these slots is more than housekeeping."""
+    housekeeping = (Operation.COMPACT_METADATA, Operation.ROLLBACK)
+    return any(slot.change.operation not in housekeeping for slot in slots)
+
+
 def _slices(stored: list[Any]) -> tuple[PlannedSlice, ...]:
     return tuple(PlannedSlice(**slice_) for slice_ in stored)
 
@@ -200,13 +214,15 @@ _DECODERS: Mapping[str, Callable[[Any], Any]] = {
 
 
 def new_slot(
-    number: int, instant: str, completed: str, change: Change, previous: str
+    number: int, instant: str, completed: str, change: Change, previous: str, version: int = 1
 ) -> tuple[Slot, bytes]:
-    """A slot and the bytes that store it."""
+    """A slot and the bytes that store it, in a format `version` or that of its definition."""
     parts = {name: value for name, value in vars(change).items() if name != "files"}
     parts = {name: to_json(value) for name, value in parts.items() if value is not None}
     header = {"number": number, "instant": instant, "completed": completed, "previous": previous}
-    data = private.encode({**header, "change": parts}, change.files if len(change.files) else None)
+    version = change.definition.format_version if change.definition else version
+    files = change.files if len(change.files) else None
+    data = private.encode({**header, "change": parts}, files, version)
     return Slot(number, instant, completed, change, private.digest_of(data), previous), data
 
 

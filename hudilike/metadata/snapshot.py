@@ -109,7 +109,7 @@ class Snapshot:
 
     def encode(self) -> bytes:
         header = {name: to_json(value) for name, value in vars(self).items() if name != "files"}
-        return private.encode(header, self.files)
+        return private.encode(header, self.files, self.definition.format_version)
 
     @classmethod
     def decode(cls, data: bytes) -> "Snapshot":

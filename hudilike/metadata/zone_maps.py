@@ -77,10 +77,10 @@ def zone_map_of_parquet(metadata: pq.FileMetaData, definition: Definition) -> Zo
 
     def bounds(field: pa.Field) -> Bounds:
         low, high, nulls = statistics(row_groups, leaves[field.name], field.type)
-        # Parquet has no bounds for very long text.
+        # Parquet has no bounds for very long text, and no statistics for a column with NaN.
         if pc.and_(low.is_null(), pc.less(nulls.fill_null(0), rows)).true_count:
             low = high = low[:0]
-        totals = pc.min(low), pc.max(high), pc.sum(nulls, min_count=0)
+        totals = pc.min(low), pc.max(high), pc.sum(nulls, min_count=0, skip_nulls=False)
         low, high, nulls = (pa.repeat(total, 1) for total in totals)
         return low, high, nulls
 

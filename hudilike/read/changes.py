@@ -14,7 +14,7 @@ from hudilike.format import row_ids
 from hudilike.format.layout import RECORD_KEY, SEQNO
 from hudilike.format.row_ids import RowIds
 from hudilike.metadata.files import DataFile, FileSlice, data_files, file_slices, in_groups
-from hudilike.metadata.slot import Operation, Slot
+from hudilike.metadata.slot import COMPACTIONS, Operation, Slot
 from hudilike.metadata.snapshot import Snapshot
 from hudilike.read.base_files import project
 from hudilike.read.merge import Rows
@@ -116,7 +116,7 @@ class Changes:
         logs: dict[int, list[DataFile]] = {}
         rewritten: set[int] = set()
         for change in (slot.change for slot in self._between or ()):
-            if change.operation in (Operation.COMPACT, Operation.PLAN_COMPACTION):
+            if change.operation in (*COMPACTIONS, Operation.PLAN_COMPACTION):
                 continue
             rewritten.update(slice_.group for slice_ in change.superseded)
             for group, file in zip(

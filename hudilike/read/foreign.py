@@ -31,7 +31,8 @@ class _Entries:
 def merge_by_key(
     storage: Storage, slice_: FileSlice, definition: Definition, wanted: pa.Schema
 ) -> pa.Table:
-    ordering = definition.ordering
+    field = definition.stored_ordering
+    ordering = None if field is None else field.name
     needed = [*wanted.names, RECORD_KEY, *([ordering] if ordering else [])]
     schema = pa.schema(map(definition.layout.with_meta.field, dict.fromkeys(needed)))
     base = BaseFile.open(storage, slice_.base).read(schema) if slice_.base else blank(schema)
@@ -47,6 +48,7 @@ def merge_by_key(
     deletes = np.concatenate([block.deletes for block in blocks])[order]
     unconditional = np.concatenate([block.unconditional for block in blocks])[order]
 
+    _refuse_duplicates(base[RECORD_KEY], keys.dictionary, slice_)
     places = pc.index_in(keys.dictionary, base[RECORD_KEY]).fill_null(-1).to_numpy()
     stored = take_or_null(base, places)
     if ordering:
@@ -73,6 +75,16 @@ def merge_by_key(
         columns.append(pa.concat_tables([logged, stored])[name].take(source))
     kept = base.filter(pc.invert(pc.is_in(base[RECORD_KEY], keys.dictionary.filter(wins))))
     return pa.concat_tables([kept, pa.table(columns, schema=schema)]).select(wanted.names)
+
+
+def _refuse_duplicates(stored: pa.ChunkedArray, logged: pa.Array, slice_: FileSlice) -> None:
+    """Spark's INSERT can store a key twice. Which of the rows a log changes is not defined."""
+    counts = pc.value_counts(stored.filter(pc.is_in(stored, logged)))
+    if twice := counts.field("values").filter(pc.greater(counts.field("counts"), 1)):
+        raise UnsupportedError(
+            f"the key {twice[0].as_py()!r} is in {slice_.files[0].path} more than once, and a "
+            "log changes it; compact the table with Hudi first"
+        )
 
 
 def _read(

@@ -77,6 +77,7 @@ class LocalStorage:
     def replace(self, path: str, data: bytes) -> None:
         target = self._whole(path)
         with self._staged(data) as staged:
+            _drop_checksum(target)
             self._in_folder(target, lambda: os.replace(staged, target))
 
     def create(self, path: str, data: bytes = b"", *, durable: bool = True) -> bool:
@@ -94,6 +95,7 @@ class LocalStorage:
         return True
 
     def delete(self, path: str) -> None:
+        _drop_checksum(self._whole(path))
         with suppress(FileNotFoundError):
             os.unlink(self._whole(path))
 
@@ -151,6 +153,13 @@ def _write(file: str, data: bytes | memoryview, flag: int, *, syncs: bool = True
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _drop_checksum(file: str) -> None:
+    """Hadoop keeps a checksum beside each file it writes, and refuses a file that differs."""
+    folder, name = os.path.split(file)
+    with suppress(FileNotFoundError):
+        os.unlink(f"{folder}/.{name}.crc")
 
 
 def _if_absent(put: Callable[[], None]) -> Callable[[], bool]:

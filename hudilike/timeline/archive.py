@@ -46,8 +46,11 @@ def archive(storage: Storage, until: str) -> None:
 
 def was_completed(storage: Storage, instant: str) -> bool:
     """Whether an instant is on the timeline as completed, or in its history."""
-    if any(name.startswith(f"{instant}_") for name in storage.names(paths.TIMELINE)):
-        return True
+    is_active = any(name.startswith(f"{instant}_") for name in storage.names(paths.TIMELINE))
+    return is_active or was_archived(storage, instant)
+
+
+def was_archived(storage: Storage, instant: str) -> bool:
     history = _Archive(storage, paths.TIMELINE)
     spanning = (name for name in history.manifest()[1] if name[:17] <= instant <= name[18:35])
     return any(instant in history.rows(name)["instantTime"].to_pylist() for name in spanning)

@@ -19,12 +19,15 @@ from hudilike.timeline import publish
 from hudilike.timeline.archive import archive, was_completed
 from hudilike.timeline.heartbeats import Heartbeats
 from hudilike.timeline.markers import marked_paths
+from hudilike.timeline.opening import released_error
 from hudilike.timeline.slots import Floor, Slots, find_slot, save_snapshot
 
 log = logging.getLogger("hudilike")
 
 MAX_RACES = 100
 _MAX_PUTS = 3
+# Quick commits put the timeline a little ahead of the clock. More than this is worth recording.
+_AHEAD_MS = 1000
 
 
 class ConflictError(Exception):
@@ -37,7 +40,7 @@ class Attempt:
 
     instant: str
     snapshot: Snapshot
-    # What it is pending as on Hudi's timeline.
+    # What it will complete as on Hudi's timeline.
     action: str | None = None
     # From the moment that a slot may name its files, only a rollback may remove them.
     may_be_decided: bool = False
@@ -97,14 +100,16 @@ class Committer:
         """The latest snapshot, published. Only the last slot can be unpublished."""
         return self.slots.reading(self._settle)
 
-    def _publish(self, slot: Slot, definition: Definition, *, is_pending: bool = False) -> None:
-        publish.publish(self._storage, slot, definition, is_pending=is_pending)
+    def _publish(self, slot: Slot, definition: Definition) -> None:
+        publish.publish(self._storage, slot, definition)
         # After a long pause, this may have brought an archived instant back to the timeline.
         if slot.instant <= (archived := Floor.read(self._storage).archived):
             archive(self._storage, archived)
 
     def _settle(self) -> Snapshot:
         snapshot = self.slots.latest()
+        if snapshot.definition.is_released:
+            raise released_error(self._storage)
         if snapshot.digest != self._published:
             slot = self.slots.get(snapshot.number)
             if not publish.is_published(self._storage, slot):
@@ -116,24 +121,22 @@ class Committer:
 
     @contextmanager
     def attempt(self, action: str | None = None) -> Iterator[Attempt]:
-        """Reserve an instant, pending on the timeline as `action` if one is given.
+        """Reserve an instant. Unless it is decided, all that it wrote is removed on leaving.
 
-        Unless the attempt is decided, all that it wrote is removed on leaving.
+        It stays off Hudi's timeline until then. So no Hudi writer rolls it back, and a pending
+        instant that no slot has is another program's.
         """
         with self.locked():
             attempt = self._reserve()
         attempt.action = action
         try:
-            if action:
-                self._storage.create(paths.requested(attempt.instant, action))
-                self._storage.create(paths.inflight(attempt.instant, action))
             yield attempt
         finally:
             try:
                 if not attempt.may_be_decided:
                     with suppress(OSError):
                         files = marked_paths(self._storage, attempt.instant)
-                        publish.remove_work(self._storage, attempt.instant, action, files)
+                        publish.remove_work(self._storage, attempt.instant, None, files)
                         self._release(attempt.instant)
             finally:
                 self.heartbeats.stop(attempt.instant)
@@ -179,7 +182,7 @@ class Committer:
                 self.slots.advance(slot)
                 if self._published != slot.digest:
                     definition = change.definition or attempt.snapshot.definition
-                    self._publish(slot, definition, is_pending=attempt.action is not None)
+                    self._publish(slot, definition)
             except (OSError, HudilikeError) as error:
                 raise CommitUnknownError(
                     f"instant {slot.instant} is decided, but Hudi's readers will not see it until "
@@ -190,7 +193,7 @@ class Committer:
             if change.operation is not Operation.PLAN_COMPACTION:
                 with suppress(OSError):
                     self._release(slot.instant)
-            if change.is_listed:
+            if change.is_listed and change.operation is not Operation.RELEASE:
                 self.compact_metadata(self._runtime.sizes.metadata_logs)
             return slot
 
@@ -221,7 +224,10 @@ class Committer:
                 attempt.instant,
                 instants.next_after(max(attempt.instant, snapshot.time, ended), now_ms),
             )
-            slot, data = new_slot(snapshot.number + 1, *times, change, snapshot.digest)
+            version = snapshot.definition.format_version
+            if version > 1 and instants.to_ms(times[1]) - now_ms > _AHEAD_MS:
+                change = replace(change, clock=instants.from_ms(now_ms))
+            slot, data = new_slot(snapshot.number + 1, *times, change, snapshot.digest, version)
             was_decided, attempt.may_be_decided = attempt.may_be_decided, True
             try:
                 won = _put(self._storage, slot, data)

@@ -1,21 +1,29 @@
 """The state of a table that another program wrote, from Hudi's timeline and metadata table."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 import pyarrow as pa
+from pyarrow import types
 
 from hudilike.errors import CorruptTableError, TableNotFoundError, UnsupportedError
 from hudilike.format import hudi_records, instants, paths
 from hudilike.format.avro import to_arrow
 from hudilike.format.hudi_records import Json
-from hudilike.format.layout import META_COLUMNS
+from hudilike.format.layout import (
+    DELETED,
+    LOCAL_TIMESTAMP,
+    META_COLUMNS,
+    avro_names,
+    leaf_types,
+    plain_type,
+)
 from hudilike.format.partitions import DEFAULT_PARTITION, PartitionField
 from hudilike.format.properties import decode_properties
 from hudilike.metadata import listing, zone_maps
-from hudilike.metadata.definition import Definition
+from hudilike.metadata.definition import TABLE_VERSIONS, Definition
 from hudilike.metadata.files import DataFile, file_table
 from hudilike.metadata.snapshot import Snapshot
 from hudilike.storage import Storage, reading
@@ -23,7 +31,6 @@ from hudilike.timeline.history import Commit
 
 COMMIT_ACTIONS = ("commit", "deltacommit", "replacecommit")
 
-_READABLE_VERSIONS = (8, 9)
 _MERGE_MODES = ("EVENT_TIME_ORDERING", "COMMIT_TIME_ORDERING")
 
 
@@ -34,18 +41,22 @@ class HudiTimeline:
     commits: list[paths.InstantName]  # completed, in the order of completion
     completion: dict[str, str]  # of every completed instant
     pending: set[str]
+    savepoints: list[paths.InstantName]  # each has the time of the commit that it keeps
 
     @classmethod
-    def read(cls, storage: Storage, root: str = "", after: str = "") -> "HudiTimeline":
-        return cls.of(storage.names(paths.join(root, paths.TIMELINE), after))
+    def read(cls, storage: Storage, root: str = "") -> "HudiTimeline":
+        return cls.of(storage.names(paths.join(root, paths.TIMELINE)))
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "HudiTimeline":
         found = [instant for name in names if (instant := paths.parse_instant(name))]
+        savepoints = [i for i in found if i.action == "savepoint" and i.completed]
+        found = [instant for instant in found if instant.action != "savepoint"]
         done = sorted((i for i in found if i.completed), key=lambda instant: instant.completed)
         completion = {instant.time: instant.completed for instant in done}
         commits = [instant for instant in done if instant.action in COMMIT_ACTIONS]
-        return cls(commits, completion, {instant.time for instant in found} - set(completion))
+        pending = {instant.time for instant in found} - set(completion)
+        return cls(commits, completion, pending, savepoints)
 
     def committed(self, times: Iterable[str]) -> set[str]:
         """Those that completed. What is older than the timeline was archived."""
@@ -62,6 +73,15 @@ class HudiTimeline:
                 _metadata(storage, commit)["partitionToReplaceFileIds"] or {}
             ).items()
             for file_id in ids
+        }
+
+    def saved_files(self, storage: Storage) -> set[str]:
+        """The data files that Hudi's savepoints keep."""
+        return {
+            paths.join(partition, name)
+            for savepoint in self.savepoints
+            for partition, saved in _metadata(storage, savepoint)["partitionMetadata"].items()
+            for name in saved["savepointDataFile"]
         }
 
     def latest_slices(self, names: Iterable[str]) -> list[paths.FileName]:
@@ -102,6 +122,52 @@ def foreign_snapshot(storage: Storage, properties: Mapping[str, str] | None = No
     return Snapshot(definition, file_table(files))
 
 
+def released_snapshot(storage: Storage, released: Definition) -> Snapshot:
+    """The present state of a table that hudilike handed over, in the columns that it declared."""
+    found = foreign_snapshot(storage)
+    definition = replace(declared(found.definition, released), is_released=True)
+    return replace(found, definition=definition)
+
+
+def declared(found: Definition, previous: Definition | None) -> Definition:
+    """Another program's table in hudilike's terms.
+
+    A column that is stored as under the `previous` definition keeps its declared name and type.
+    """
+    theirs = {f.name: f.with_type(plain_type(f.type)) for f in found.schema if f.name != DELETED}
+    kept: dict[str, pa.Field] = {}
+    partition_by = None
+    if previous:
+        pairs = zip(previous.layout.stored, previous.schema, strict=False)
+        kept = {stored.name: field for stored, field in pairs if theirs.get(stored.name) == stored}
+        sources = (previous.layout.stored_name(field.column) for field in previous.partition_by)
+        if kept.keys() >= set(sources):
+            partition_by = previous.partition_by
+            for derived in previous.layout.stored.names[len(previous.schema) :]:
+                theirs.pop(derived, None)
+    fields = {name: kept.get(name, field) for name, field in theirs.items()}
+
+    def named(stored: str) -> str:
+        return str(fields[stored].name) if stored in fields else stored
+
+    def holding(is_kind: Callable[[pa.DataType], bool]) -> tuple[str, ...]:
+        return tuple(named(n) for n, f in theirs.items() if any(map(is_kind, leaf_types(f.type))))
+
+    return replace(
+        found,
+        name=avro_names([found.name])[0],
+        schema=pa.schema(fields.values()),
+        key=tuple(map(named, found.key)),
+        ordering=found.ordering and named(found.ordering),
+        partition_by=partition_by
+        or tuple(PartitionField(named(f.column)) for f in found.partition_by),
+        settings=previous.settings if previous else {},
+        local_columns=holding(LOCAL_TIMESTAMP.equals),
+        exact_columns=holding(lambda t: types.is_time(t) or types.is_fixed_size_binary(t)),
+        has_delete_column=DELETED in found.schema.names,
+    )
+
+
 def foreign_history(storage: Storage) -> list[Commit]:
     """Hudi's commits. Their times are read as UTC, since Hudi does not record the writer's zone."""
     history = []
@@ -129,13 +195,13 @@ def read_properties(storage: Storage) -> dict[str, str]:
         version = properties.get("hoodie.table.version", "")
         if not (version.isascii() and version.isdigit()):
             raise CorruptTableError("it states no table version")
-    if int(version) < min(_READABLE_VERSIONS):
+    if int(version) < min(TABLE_VERSIONS):
         raise UnsupportedError(
             f"{storage.uri} has Hudi table version {version}, and hudilike reads 8 and 9. Upgrade "
             "it with Hudi 1.1 or later: in Spark SQL, "
             "CALL upgrade_table(table => '<name>', to_version => 'NINE')"
         )
-    if int(version) not in _READABLE_VERSIONS:
+    if int(version) not in TABLE_VERSIONS:
         raise UnsupportedError(f"Hudi table version {version} is newer than hudilike knows")
     for name, known in (
         ("hoodie.table.base.file.format", "PARQUET"),
@@ -178,6 +244,7 @@ def _definition(properties: Mapping[str, str], schema: pa.Schema) -> Definition:
         ordering=ordering if ordering in schema.names else None,
         partition_by=tuple(map(PartitionField, partitioning)),
         table_type=properties.get("hoodie.table.type", "COPY_ON_WRITE").lower(),
+        table_version=int(properties["hoodie.table.version"]),
     )
 
 

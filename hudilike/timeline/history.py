@@ -1,10 +1,11 @@
 """A table's readable past, in the order of completion."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from operator import attrgetter
 
 from hudilike.errors import HistoryUnavailableError, InvalidInputError
 from hudilike.format import instants, paths
@@ -125,7 +126,13 @@ class History:
         number = self._first_after(time) - 1
         if number >= self._retention.floor:
             return self._readable(self._at_slot(number))
-        return next((s for s in self._stand_ins() if s.state.completed <= time <= s.time), None)
+        saved = (s for s in self._stand_ins() if s.state.completed <= time <= s.time)
+        return next(saved, None) or self._at_clock(time)
+
+    def _at_clock(self, time: str) -> Snapshot | None:
+        """A table adopted from east of UTC has a timeline that is ahead of the clock for hours."""
+        number = self._first_after(time, lambda slot: slot.change.clock or slot.completed) - 1
+        return self._readable(self._at_slot(number)) if number >= self._retention.floor else None
 
     def _at_slot(self, number: int) -> Snapshot:
         """The table just before the next commit.
@@ -139,11 +146,13 @@ class History:
             number += 1
         return self._slots.at(number, self.head)
 
-    def _first_after(self, time: str) -> int:
+    def _first_after(
+        self, time: str, time_of: Callable[[Slot], str] = attrgetter("completed")
+    ) -> int:
         """The number of the first slot, from the floor on, that completed after a time."""
         numbers = range(self._retention.floor, self.head.number + 1)
         return numbers.start + bisect_right(
-            numbers, time, key=lambda n: self._slots.get(n).completed
+            numbers, time, key=lambda n: time_of(self._slots.get(n))
         )
 
     def _readable(self, snapshot: Snapshot) -> Snapshot | None:

@@ -23,6 +23,14 @@ from hudilike.timeline.slots import Floor, Slots, beginning
 DELTA_COMMIT, COMMIT, REPLACE_COMMIT = "deltacommit", "commit", "replacecommit"
 COMPACTION, ROLLBACK, CLEAN = "compaction", "rollback", "clean"
 
+# Hudi's names for the operations that it lacks or calls otherwise.
+_OPERATION_TYPES = {
+    Operation.OVERWRITE: "INSERT_OVERWRITE",
+    Operation.RESTORE: "INSERT_OVERWRITE",
+    Operation.UPGRADE: "UPSERT",
+    Operation.RELEASE: "UPSERT",
+}
+
 
 def publication(slot: Slot) -> list[str]:
     """The files with content that publishing a slot writes, in their order."""
@@ -46,8 +54,9 @@ def publication(slot: Slot) -> list[str]:
             return [plan, *listed(listing.base_name(instant), paths.completed(*times, COMMIT))]
         case Operation.ROLLBACK:
             return [paths.requested(instant, ROLLBACK), paths.completed(*times, ROLLBACK)]
-        case Operation.CLEAN if change.cleaned:
-            return [paths.requested(instant, CLEAN), *log, paths.completed(*times, CLEAN)]
+        case Operation.CLEAN if change.cleaned or change.action:
+            removals = log if change.cleaned else []
+            return [paths.requested(instant, CLEAN), *removals, paths.completed(*times, CLEAN)]
     return []
 
 
@@ -62,18 +71,8 @@ def is_published(storage: Storage, slot: Slot) -> bool:
     return not files or storage.exists(files[-1])
 
 
-def publish(
-    storage: Storage,
-    slot: Slot,
-    definition: Definition,
-    overwrite: str = "",
-    *,
-    is_pending: bool = False,
-) -> None:
-    """Write those of the slot's files that are absent, and the damaged one named `overwrite`.
-
-    `is_pending` says that this process has put the instant on the timeline itself.
-    """
+def publish(storage: Storage, slot: Slot, definition: Definition, overwrite: str = "") -> None:
+    """Write those of the slot's files that are absent, and the damaged one named `overwrite`."""
     change, table = slot.change, _Instant(storage, "", slot.instant, slot.completed, overwrite)
     metadata = replace(table, root=paths.METADATA_TABLE)
     match change.operation:
@@ -89,10 +88,10 @@ def publish(
             storage.replace(paths.PROPERTIES, encode_properties(definition.hudi_properties()))
             storage.make_folder(".hoodie")  # Later slots count on this one being published.
         case operation if operation in COMMITS:
-            # They were written before the commit, but empty files may not outlive a power cut.
             if operation is Operation.COMPACT:
+                # It was written with the plan, but an empty file may not outlive a power cut.
                 table.create(paths.inflight(table.time, COMPACTION))
-            elif not is_pending:
+            else:
                 table.request(change.action)
             _publish_commit(table, metadata, change, definition)
         case Operation.PLAN_COMPACTION:
@@ -110,10 +109,7 @@ def publish(
 
 
 def listing_properties(definition: Definition) -> dict[str, str]:
-    """The metadata table's properties. It has the version of its table."""
-    version = definition.hudi_properties()["hoodie.table.version"]
-    versions = dict.fromkeys(("hoodie.table.version", "hoodie.table.initial.version"), version)
-    return listing.properties(definition.name) | versions
+    return listing.properties(definition.name, definition.table_version)
 
 
 def partition_metadata(instant: str, partition: str) -> bytes:
@@ -155,8 +151,7 @@ def _publish_commit(
     extra = {"schema": definition.avro_json}
     if change.checkpoints:
         extra["hudilike.checkpoints"] = json.dumps(change.checkpoints)
-    overwrites = change.operation in (Operation.OVERWRITE, Operation.RESTORE)
-    operation = "INSERT_OVERWRITE" if overwrites else change.operation.upper()
+    operation = _OPERATION_TYPES.get(change.operation, change.operation.upper())
     replaced = change.replaced if change.action == REPLACE_COMMIT else None
     table.complete(
         change.action, records.commit_metadata(operation, files, extra, change.slices, replaced)
@@ -175,12 +170,13 @@ def _publish_clean(table: _Instant, metadata: _Instant, slot: Slot) -> None:
     change, storage = slot.change, table.storage
     assert change.retention
     storage.create(Floor(slot.number, change.retention.floor, change.retention.archived).path, b"1")
-    if change.cleaned:
+    if change.cleaned or change.action:
         plan, result = records.clean(slot, storage.uri)
         table.create(paths.requested(slot.instant, CLEAN), plan)
         table.create(paths.inflight(slot.instant, CLEAN), plan)
-        data = (path for path in change.cleaned if not path.startswith(paths.PRIVATE))
-        _add_to_listing(metadata, listing.cells_removing(data))
+        if change.cleaned:
+            data = (path for path in change.cleaned if not path.startswith(paths.PRIVATE))
+            _add_to_listing(metadata, listing.cells_removing(data))
         table.complete(CLEAN, result)
 
 

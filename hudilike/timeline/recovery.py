@@ -16,7 +16,7 @@ from hudilike.timeline.commit import Attempt, Committer, ConflictError
 from hudilike.timeline.foreign import HudiTimeline
 from hudilike.timeline.ledger import Ledger
 from hudilike.timeline.markers import marked_paths
-from hudilike.timeline.opening import follow
+from hudilike.timeline.opening import check_sole_writer, follow
 
 log = logging.getLogger("hudilike")
 
@@ -27,9 +27,11 @@ def recover(runtime: Runtime, committer: Committer, *, thorough: bool = False) -
     Heartbeats show most of them, for one small listing. A `thorough` search also finds those whose
     heartbeat was lost, as in a power cut.
     """
-    snapshot, timeline = follow(committer.slots, lazily=not thorough)
-    archived = snapshot.retention.archived
-    if any(instant <= archived for instant in (*timeline.completion, *timeline.pending)):
+    if thorough:
+        check_sole_writer(committer.slots)
+    archived = follow(committer.slots, lazily=True, is_writing=True).retention.archived
+    early = (name for name in committer.slots.checked_names if name[: len(archived)] <= archived)
+    if archived and any(map(paths.parse_instant, early)):
         committer.settled()
         archive(runtime.storage, archived)
     suspects = unfinished(runtime.storage, committer) if thorough else set()
@@ -51,6 +53,8 @@ def resolve(
     with committer.locked(), suppress(ConflictError), committer.attempt() as attempt:
         if instant not in committer.heartbeats.abandoned([instant], own=attempt.instant):
             return
+        # Another program may have begun it since the timeline was checked.
+        check_sole_writer(committer.slots)
         files = sorted({*strays, *marked_paths(storage, instant)})
         if instant <= attempt.snapshot.retention.floor_time:
             # Its slots are gone, so it can no longer commit. Only the ledger says if it ever did.

@@ -59,10 +59,18 @@ class Slots:
         self._mutex = threading.RLock()
         # The last one that was worked out, from which the next goes on.
         self.ledger: Ledger | None = None
+        # The files on Hudi's timeline that are known not to be another program's.
+        self.checked_names: frozenset[str] = frozenset()
 
     @property
     def seen(self) -> Snapshot:
         return self._snapshot
+
+    @property
+    def recent(self) -> list[Slot]:
+        """The last slots that this process took in."""
+        with self._mutex:
+            return list(self._recent.values())
 
     def latest(self) -> Snapshot:
         with self._mutex:

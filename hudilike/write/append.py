@@ -52,7 +52,7 @@ class Appender:
 
         def events(bundle: _Bundle) -> tuple[pa.Table, Ints, Deletes]:
             keys, gone = bundle.written, bundle.left
-            ordering = None if definition.ordering is None else moves.ordering.take(gone)
+            ordering = moves.ordering.take(gone) if definition.orders_deletes else None
             deletes = Deletes(moves.keys.take(gone), ordering, moves.old_ids[gone])
             return chunk.take(moves.rows[keys]), moves.ids[keys], deletes
 

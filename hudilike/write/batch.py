@@ -20,6 +20,7 @@ from hudilike.format.partitions import (
     is_astray,
     is_too_long,
     partition_paths,
+    reads_as_null,
 )
 from hudilike.inputs.conform import conform
 from hudilike.inputs.frames import tables
@@ -246,6 +247,9 @@ class _Input:
             values = style.times.texts(values)
             reason = "is not a time in the form that the table is partitioned by"
             self._refuse(pc.and_not(values.is_null(), deleted), column, reason)
+        elif values.type == pa.string():
+            reason = "cannot name a partition, since Spark would read it as null; use null instead"
+            self._refuse(pc.and_not(reads_as_null(values), deleted), column, reason)
         folders = style.folders(name, values)
         long = is_too_long(folders.dictionary)
         faults = [(long, f"needs a partition folder name of over {MAX_FOLDER_BYTES} bytes")]

@@ -10,7 +10,13 @@ from hudilike.format.layout import avro_names, table_schema
 from hudilike.format.partitions import PartitionField
 from hudilike.inputs.frames import schema_of
 from hudilike.inputs.shape import check_shape
-from hudilike.metadata.definition import COPY_ON_WRITE, MERGE_ON_READ, Definition
+from hudilike.metadata.definition import (
+    COPY_ON_WRITE,
+    DEFAULT_TABLE_VERSION,
+    MERGE_ON_READ,
+    TABLE_VERSIONS,
+    Definition,
+)
 from hudilike.metadata.snapshot import Snapshot
 from hudilike.runtime import Runtime
 from hudilike.timeline.commit import Committer, create_table, open_table_lock
@@ -27,12 +33,17 @@ def define(
     lock: str | None,
     table_type: str = MERGE_ON_READ,
     settings: Mapping[str, Any] | None = None,
+    table_version: int | None = None,
 ) -> Definition:
     """A checked definition from a caller's arguments."""
     if table_type not in (MERGE_ON_READ, COPY_ON_WRITE):
         raise InvalidInputError(
             f"table_type must be {MERGE_ON_READ} or {COPY_ON_WRITE}, not {table_type!r}"
         )
+    if table_version is not None and (
+        type(table_version) is not int or table_version not in TABLE_VERSIONS
+    ):
+        raise InvalidInputError(f"table_version must be 8 or 9, not {table_version!r}")
     if not isinstance(ordering, str | None):
         raise InvalidInputError(f"ordering must be the name of one column, not {ordering!r}")
     keys, partitions = column_names(key, "key"), column_names(partition_by, "partition_by")
@@ -49,13 +60,19 @@ def define(
         table_type=table_type,
         lock=lock,
         settings=dict(settings or {}),
+        table_version=table_version or DEFAULT_TABLE_VERSION,
+        # Hudi 1.0 leaves the column's name out of a complex key that has only one.
+        plain_key=table_version == 8,
     )
     definition.check()
     open_table_lock(runtime, definition)  # It checks the URL.
     return definition
 
 
-def create(runtime: Runtime, definition: Definition, *, exist_ok: bool) -> Snapshot:
+def create(
+    runtime: Runtime, definition: Definition, *, exist_ok: bool, table_version: int | None = None
+) -> Snapshot:
+    """`table_version` is the one that the caller insists on, if the table exists."""
     storage = runtime.storage
     if storage.folder and storage.folder.is_file():
         raise InvalidInputError(f"{storage.uri} is a file, but a table is a folder")
@@ -71,7 +88,8 @@ def create(runtime: Runtime, definition: Definition, *, exist_ok: bool) -> Snaps
 
     snapshot = open_snapshot(storage)
     existing = snapshot.definition
-    for name in ("key", "ordering", "partition_by", *(["lock"] if definition.lock else [])):
+    stated = {"lock": definition.lock, "table_version": table_version}
+    for name in ("key", "ordering", "partition_by", *filter(stated.get, stated)):
         if (stored := getattr(existing, name)) != (wanted := getattr(definition, name)):
             raise InvalidInputError(
                 f"the table at {storage.uri} has the {name} {_shown(stored)}, not {_shown(wanted)}"

@@ -13,7 +13,14 @@ import pyarrow.parquet as pq
 
 from hudilike.errors import UnavailableError
 from hudilike.format import paths, row_ids
-from hudilike.format.layout import COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, SEQNO
+from hudilike.format.layout import (
+    COMMIT_TIME,
+    DELETED,
+    FILE_NAME,
+    PARTITION_PATH,
+    RECORD_KEY,
+    SEQNO,
+)
 from hudilike.format.partitions import constant
 from hudilike.format.row_ids import RowIds
 from hudilike.metadata.definition import Definition
@@ -68,7 +75,8 @@ class FileWriter:
     def carried_schema(self) -> pa.Schema:
         """The columns that a row takes along into a new base file."""
         everything = self.definition.layout.with_meta
-        return pa.schema([f for f in everything if f.name not in (PARTITION_PATH, FILE_NAME)])
+        constants = (PARTITION_PATH, FILE_NAME, DELETED)
+        return pa.schema([field for field in everything if field.name not in constants])
 
     def merged_base(
         self,
@@ -135,6 +143,8 @@ class FileWriter:
         def placed(rows: pa.Table) -> pa.Table:
             rows = rows.append_column(PARTITION_PATH, constant(target.partition, len(rows)))
             rows = rows.append_column(FILE_NAME, constant(name, len(rows)))
+            for column, values in self.definition.layout.constants(len(rows)).items():
+                rows = rows.append_column(column, values)
             return rows.select(self.definition.layout.with_meta.names)
 
         row_groups = regrouped(tables(), blank(self.carried_schema), self.row_group_rows)

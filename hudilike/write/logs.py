@@ -10,7 +10,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from hudilike.format import paths, row_ids
-from hudilike.format.layout import COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, SEQNO
+from hudilike.format.layout import (
+    COMMIT_TIME,
+    FILE_NAME,
+    PARTITION_PATH,
+    RECORD_KEY,
+    SEQNO,
+    leaf_types,
+)
 from hudilike.format.log import avro_blocks, delete_blocks, encode_block, parquet_block
 from hudilike.format.partitions import constant
 from hudilike.format.row_ids import RowIds
@@ -102,6 +109,7 @@ def _records(definition: Definition, logs: Sequence[Log], rows: pa.Table, ids: R
             PARTITION_PATH: each([target.partition for target in targets]),
             FILE_NAME: each([target.file_id for target in targets]),
             **{name: rows[name] for name in definition.layout.stored.names},
+            **definition.layout.constants(len(rows)),
         }
     )
 
@@ -111,15 +119,11 @@ def _data_blocks(
 ) -> Iterator[bytes]:
     layout, schema_json = definition.layout, definition.avro_json_with_meta
     # The `hudi` package fails on a timestamp inside a nested value of an Avro block.
-    if not any(types.is_nested(f.type) and _holds_timestamp(f.type) for f in layout.stored):
+    nested = filter(types.is_nested, layout.stored.types)
+    if not any(types.is_timestamp(leaf) for type_ in nested for leaf in leaf_types(type_)):
         return avro_blocks(instant, schema_json, records, sizes)
     plain = records.cast(layout.with_meta)
     return (
         encode_block(parquet_block(instant, schema_json, plain[start:end])) if end > start else b""
         for start, end in pairwise(accumulate(sizes, initial=0))
     )
-
-
-def _holds_timestamp(type_: pa.DataType) -> bool:
-    children = (type_.field(child).type for child in range(type_.num_fields))
-    return types.is_timestamp(type_) or any(map(_holds_timestamp, children))

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from hudilike.format.layout import FILE_NAME, PARTITION_PATH, RECORD_KEY, SEQNO
+from hudilike.format.log import GREGORIAN_FOOTER
 
 _SAMPLE_ROWS = 2048
 # A look-up decodes a page of each column.
@@ -19,8 +20,37 @@ _UNFILTERED = (SEQNO, RECORD_KEY, PARTITION_PATH, FILE_NAME)
 
 
 def encode_parquet(row_groups: Iterator[pa.Table], footer: dict[str, str]) -> memoryview:
-    """There must be a row group, if only an empty one. `footer` is read after the last."""
-    first, sink = next(row_groups), pa.BufferOutputStream()
+    """There must be a row group, if only an empty one. `footer` is read after the last.
+
+    A column that holds NaN gets no statistics. Arrow leaves NaN out of the bounds, while Spark
+    takes it for the largest number and would skip its row group.
+    """
+    first = next(row_groups)
+    expected, found = _columns_with_nan(first), set[str]()
+
+    def watched() -> Iterator[pa.Table]:
+        for rows in row_groups:
+            found.update(_columns_with_nan(rows))
+            yield rows
+
+    data = _encode(first, watched(), footer, expected)
+    if found <= expected:
+        return data
+    # Statistics are chosen before the first row group, so a later NaN means starting over.
+    file = pq.ParquetFile(pa.BufferReader(data))
+    again = map(file.read_row_group, range(file.num_row_groups))
+    return _encode(next(again), again, footer, expected | found)
+
+
+def _columns_with_nan(rows: pa.Table) -> set[str]:
+    floats = (field.name for field in rows.schema if types.is_floating(field.type))
+    return {name for name in floats if pc.any(pc.is_nan(rows[name])).as_py()}
+
+
+def _encode(
+    first: pa.Table, rest: Iterator[pa.Table], footer: dict[str, str], unbounded: set[str]
+) -> memoryview:
+    sink, unbounded = pa.BufferOutputStream(), unbounded.union(_UNFILTERED)
     flat = [field for field in first.schema if not types.is_nested(field.type)]
     with pq.ParquetWriter(
         sink,
@@ -28,16 +58,16 @@ def encode_parquet(row_groups: Iterator[pa.Table], footer: dict[str, str]) -> me
         compression="snappy",
         # As Spark writes them. pyarrow's default differs by release.
         data_page_version="1.0",
-        write_statistics=[field.name for field in flat if field.name not in _UNFILTERED],
+        write_statistics=[field.name for field in flat if field.name not in unbounded],
         write_page_checksum=True,
         store_schema=False,
         write_batch_size=_PAGE_ROWS,
         max_rows_per_page=_PAGE_ROWS,
         **_encodings(first[:_SAMPLE_ROWS], flat),
     ) as writer:
-        for rows in chain([first], row_groups):
+        for rows in chain([first], rest):
             writer.write_table(_with_tight_dictionaries(rows), row_group_size=len(rows) or 1)
-        writer.add_key_value_metadata(footer)
+        writer.add_key_value_metadata(footer | GREGORIAN_FOOTER)
     return memoryview(sink.getvalue()).cast("B")
 
 

@@ -61,6 +61,10 @@ class Router:
         self._writer = writer
         self._runtime = runtime
         self._logless = logless
+        # A decimal cannot order a delete, so for Hudi 1.0 a key must not return to its old group.
+        field = writer.definition.stored_ordering
+        is_decimal = field is not None and pa.types.is_decimal(field.type)
+        self._keeps_apart = is_decimal and writer.definition.orders_deletes and not logless
         # Logs with row ids never go on top of another program's logs, which have none.
         files = start.files
         foreign = files["group"].filter(pc.and_(files["is_log"], files["checksum"].is_null()))
@@ -141,7 +145,9 @@ class Router:
         arriving = np.flatnonzero(~deleted & ~stays)
         arriving = arriving[order_of(codes[arriving])]
         for code, stretch in stretches(codes[arriving]).items():
-            self._place(moves, arriving[stretch], partitions[code], len(chunk))
+            new = arriving[stretch]
+            is_apart = self._keeps_apart and stored.ordering.take(rows[new]).null_count < len(new)
+            self._place(moves, new, partitions[code], len(chunk), is_apart)
         chunk = chunk.drop_columns([PARTITION_PATH, DELETED])
         yield from self._gatherer.gather(chunk, moves, self._groups.gathering(), self._is_complete)
         yield from self._appender.append(chunk, moves, version)
@@ -181,10 +187,12 @@ class Router:
         codes[live] = np.array(homes, np.int64)[coded.indices.to_numpy()]
         return codes
 
-    def _place(self, moves: Moves, keys: Ints, partition: str, chunk_rows: int) -> None:
-        """Give file groups to the keys that are new to a partition."""
+    def _place(
+        self, moves: Moves, keys: Ints, partition: str, chunk_rows: int, is_apart: bool
+    ) -> None:
+        """Give file groups to the keys that are new to a partition: new ones, if `is_apart`."""
         expected = len(keys) * self._batch.rows / chunk_rows
-        group = self._groups.with_room(partition, self._capacity)
+        group = None if is_apart else self._groups.with_room(partition, self._capacity)
         if group and not group.is_filling:
             if expected < self._capacity * _BULK_SHARE:
                 moves.assign(keys, group)

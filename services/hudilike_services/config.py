@@ -42,6 +42,7 @@ class TableConfig(UpkeepConfig):
     partition_by: Columns = Field(default_factory=list)
     columns: str | None = Field(default=None, alias="schema")
     table_type: Literal["merge_on_read", "copy_on_write"] = "merge_on_read"
+    table_version: Literal[8, 9] | None = None
     lock: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     storage_options: dict[str, str] = Field(default_factory=dict, repr=False)

@@ -46,7 +46,7 @@ class ServedTable:
             raise InvalidInputError(f"tables.{self.name}.key is needed to create the table; add it")
         runtime = Runtime(open_storage(config.uri, config.storage_options), cache_folder(None))
         layout = (key, ordering, config.partition_by, config.lock, config.table_type)
-        return define(runtime, schema, *layout, config.settings)
+        return define(runtime, schema, *layout, config.settings, config.table_version)
 
     def create(self, proposed: Definition) -> Table:
         with self._mutex:
@@ -57,6 +57,7 @@ class ServedTable:
                 ordering=proposed.ordering,
                 partition_by=self.config.partition_by,
                 table_type=proposed.table_type,
+                table_version=self.config.table_version,
                 lock=proposed.lock,
                 settings=proposed.settings,
                 exist_ok=True,
@@ -95,6 +96,7 @@ class ServedTable:
                 "table_type" in config.model_fields_set and config.table_type,
                 table.table_type,
             ),
+            ("table_version", config.table_version, table.table_version),
             ("lock", config.lock, table.lock),
         ]:
             if stated and stated != stored:

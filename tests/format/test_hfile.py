@@ -46,7 +46,7 @@ def test_the_index_sizes_keys_with_hadoop_integers(size, prefix):
 
 @both_codecs
 def test_a_large_file_has_several_data_blocks(compress):
-    cells = {f"key{n}": bytes([n]) * 100_000 for n in range(30)}
+    cells = {f"key{n}": bytes([n]) * 7000 for n in range(30)}
     data = encode_hfile(cells, SCHEMA, compress=compress)
     assert data.count(b"DATABLK*") == 3
     assert decode_hfile(data).cells == cells

@@ -32,6 +32,14 @@ from hudilike.format.log import (
 
 INSTANT = "20260101000000000"
 KEYS = pa.array(["a", "é"])
+OPTIONAL = ["null", "string"]
+BRANCHES = [
+    *["null", "boolean", "int", "long", "float", "double", "bytes", "string"],
+    {"type": "int", "logicalType": "date"},
+    {"type": "bytes", "logicalType": "decimal", "precision": 30, "scale": 15},
+    {"type": "long", "logicalType": "time-micros"},
+    {"type": "long", "logicalType": "timestamp-micros"},
+]
 
 
 def rows(count, **columns):
@@ -60,11 +68,20 @@ def as_parquet(table):
     return parquet_block(INSTANT, schema_of(table), table)
 
 
-def as_deletes(ordering, keys=KEYS, partition="p=1"):
-    (block,) = decode_blocks(
-        *delete_blocks(INSTANT, "{}", keys, [partition], [len(keys)], ordering)
-    )
+def as_deletes(keys=KEYS, partition="p=1"):
+    (block,) = decode_blocks(*delete_blocks(INSTANT, "{}", keys, [partition], [len(keys)]))
     return block
+
+
+def ordered_deletes(branch, values):
+    """Deletes of the keys "a" and "é" with ordering values, as other writers code them."""
+    sink = io.BytesIO()
+    fastavro.schemaless_writer(sink, "long", len(values))
+    for key, value in zip(KEYS.to_pylist(), values, strict=True):
+        for avro, part in [(OPTIONAL, key), (OPTIONAL, "p=1"), ("int", branch)]:
+            fastavro.schemaless_writer(sink, avro, part)
+        fastavro.schemaless_writer(sink, BRANCHES[branch], value)
+    return raw_deletes(sink.getvalue() + b"\0")
 
 
 def raw_deletes(datum):
@@ -78,14 +95,7 @@ def fastavro_deletes(block):
         fields = [{"name": field, "type": kind} for field, kind in types.items()]
         return {"type": "record", "name": name, "fields": fields}
 
-    kinds = [
-        *["boolean", "int", "long", "float", "double", "bytes", "string"],
-        {"type": "int", "logicalType": "date"},
-        {"type": "bytes", "logicalType": "decimal", "precision": 30, "scale": 15},
-        {"type": "long", "logicalType": "time-micros"},
-        {"type": "long", "logicalType": "timestamp-micros"},
-    ]
-    union = ["null", *(record(f"b{n}", value=kind) for n, kind in enumerate(kinds, 1))]
+    union = ["null", *(record(f"b{n}", value=kind) for n, kind in enumerate(BRANCHES[1:], 1))]
     item = record("delete", key=["null", "string"], path=["null", "string"], ordering=union)
     source = io.BytesIO(block.content[8:])
     found = fastavro.schemaless_reader(
@@ -112,7 +122,7 @@ def test_a_block_is_framed_as_hudi_frames_it():
 
 def test_a_file_gives_back_its_blocks_without_copying_them():
     partial = Block(BlockType.AVRO_DATA, {0: "1", Header.IS_PARTIAL: "true", 99: "é"}, b"")
-    blocks = [as_avro(rows(2)), as_deletes(None), partial]
+    blocks = [as_avro(rows(2)), as_deletes(), partial]
     data = b"".join(map(encode_block, blocks))
     decoded = decode_blocks(data)
     assert decoded == blocks
@@ -181,7 +191,7 @@ def test_records_are_found_wherever_the_commit_time_appears(columns):
 
 
 def test_an_unconditional_delete_is_coded_as_spark_codes_it():
-    block = as_deletes(None, pa.array(["TXN-002"]), "region=us")
+    block = as_deletes(pa.array(["TXN-002"]), "region=us")
     assert block.content == raw_deletes(b"\x02\x02\x0eTXN-002\x02\x12region=us\x04\0\0").content
     assert read_deletes(block).to_pylist() == [{"key": "TXN-002", "ordering": None}]
 
@@ -200,33 +210,34 @@ def test_an_unconditional_delete_is_coded_as_spark_codes_it():
         (11, pa.timestamp("us", "UTC"), [dt.datetime(y, 1, 1, tzinfo=dt.UTC) for y in (1, 2026)]),
     ],
 )
-def test_a_delete_carries_its_ordering_value_in_the_branch_of_its_type(branch, kind, values):
-    block = as_deletes(pa.array(values, kind))
-    expected = [("a", "p=1", branch, values[0]), ("é", "p=1", branch, values[1])]
-    assert fastavro_deletes(block) == expected
-    assert read_deletes(block).to_pydict() == {"key": ["a", "é"], "ordering": values}
+def test_a_delete_is_read_with_the_ordering_value_of_any_branch(branch, kind, values):
+    found = read_deletes(ordered_deletes(branch, values))
+    assert found["key"].to_pylist() == ["a", "é"]
+    assert found["ordering"].cast(kind).to_pylist() == values
 
 
 @pytest.mark.parametrize(
-    "values",
-    [
-        [True, False],
-        [b"a", b"b"],
-        [Decimal(1), Decimal(10**15)],
-        [Decimal(1), Decimal("1e-16")],
-        [Decimal(1), Decimal(2**113 + 10**12)],
-    ],
+    ("branch", "kind"),
+    [(2, pa.date32()), (3, pa.timestamp("us", "UTC")), (3, pa.int64()), (5, pa.float64())],
 )
-def test_ordering_values_that_hudi_cannot_carry_make_the_whole_block_unconditional(values):
-    assert as_deletes(pa.array(values)) == as_deletes(None)
+def test_a_delete_states_its_ordering_value_as_java_holds_it(branch, kind):
+    data = delete_blocks(INSTANT, "{}", KEYS, ["p"], [2], pa.array([-1, 7], kind))
+    assert fastavro_deletes(*decode_blocks(*data)) == [
+        ("a", "p", branch, -1),
+        ("é", "p", branch, 7),
+    ]
+
+
+def test_a_decimal_ordering_value_makes_a_delete_unconditional():
+    data = delete_blocks(INSTANT, "{}", KEYS, ["p=1"], [2], pa.array([Decimal(1), Decimal(2)]))
+    assert decode_blocks(*data) == [as_deletes()]
 
 
 def test_delete_blocks_encoded_together_each_hold_their_own_keys():
-    keys, ordering = pa.array("abc"), pa.array([1, 2, 3])
-    first, none, last = delete_blocks(INSTANT, "{}", keys, ["x", "y", "z"], [1, 0, 2], ordering)
-    assert fastavro_deletes(*decode_blocks(first)) == [("a", "x", 3, 1)]
+    first, none, last = delete_blocks(INSTANT, "{}", pa.array("abc"), ["x", "y", "z"], [1, 0, 2])
+    assert fastavro_deletes(*decode_blocks(first)) == [("a", "x", 2, 0)]
     assert none == b""
-    assert fastavro_deletes(*decode_blocks(last)) == [("b", "z", 3, 2), ("c", "z", 3, 3)]
+    assert fastavro_deletes(*decode_blocks(last)) == [("b", "z", 2, 0), ("c", "z", 2, 0)]
 
 
 def test_a_delete_block_may_be_empty():
@@ -295,7 +306,7 @@ def test_a_data_block_without_a_record_schema_is_corruption(write, schema):
 
 @pytest.mark.parametrize(
     "block",
-    [as_avro(rows(3)), as_avro(rows(150)), as_parquet(rows(3)), as_deletes(pa.array([1, 300]))],
+    [as_avro(rows(3)), as_avro(rows(150)), as_parquet(rows(3)), ordered_deletes(3, [1, 300])],
     ids=["small", "large", "parquet", "deletes"],
 )
 def test_a_mutated_file_gives_valid_tables_or_a_corruption_error(block):

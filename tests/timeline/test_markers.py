@@ -24,8 +24,7 @@ def folder(path):
 
 def test_many_files_share_one_marker_file(storage, folder):
     mark(storage, INSTANT, FILES)
-    kind, batch = sorted(folder.iterdir())
-    assert (kind.name, kind.read_text()) == ("MARKERS.type", "TIMELINE_SERVER_BASED")
+    (batch,) = folder.iterdir()
     assert int(re.fullmatch(r"MARKERS(\d+)", batch.name)[1]) < 2**31
     assert batch.read_text() == "".join(f"{file}.marker.CREATE\n" for file in FILES)
     assert marked_paths(storage, INSTANT) == FILES

@@ -125,7 +125,7 @@ def test_a_put_of_unknown_outcome_is_read_back(table, path, landed):
     check(table, [up(1, 2), ROWS[1]])
 
 
-@pytest.mark.parametrize("step", [".heartbeat", "inflight", "MARKERS", "slots"])
+@pytest.mark.parametrize("step", [".heartbeat", "MARKERS", "slots"])
 def test_a_failure_before_the_commit_point_leaves_no_trace(table, path, step):
     before, writer = files_of(path), unlocked(path, **{step: fail(OSError("disk full"))})
     with pytest.raises(UnavailableError, match="disk full"):

@@ -33,12 +33,16 @@ def test_a_lost_slot_is_an_error_and_not_an_older_table(table, path, number):
         Table.open(path)
 
 
-def test_a_newer_format_is_refused(table, path, monkeypatch):
-    with monkeypatch.context() as future:
-        future.setattr(private, "VERSION", private.VERSION + 1)
-        table.upsert([up(1, 99)])
-    with pytest.raises(UnsupportedError, match="upgrade hudilike"):
-        Table.open(path)
+@pytest.mark.parametrize(
+    ("header", "version"), [({}, private.VERSION + 1), ({"features": ["teleport"]}, 2)]
+)
+def test_a_newer_format_or_feature_is_refused(table, path, header, version):
+    (path / paths.slot(table._latest().number + 1)).write_bytes(
+        private.encode(header, None, version)
+    )
+    for call in (table.scan, lambda: Table.open(path)):
+        with pytest.raises(UnsupportedError, match="upgrade hudilike"):
+            call()
 
 
 def test_a_commit_by_another_program_is_not_ignored(table, path):

@@ -13,7 +13,7 @@ from hudilike import InvalidInputError, Table
 from hudilike.format import paths
 from hudilike.format.layout import avro_names
 from hudilike.format.partitions import DEFAULT_PARTITION, FolderStyle, is_astray, is_too_long
-from tests.checks import check, create, data_files, hudi_table, up
+from tests.checks import check, create, data_files, down, hudi_table, up
 
 NAMES = ["", " ", ".a", "a.b", 'a"b', "a\nb", "a\0b", "a,b", "ID", "Id", "🙂", "[0]", "month(id)"]
 NAMES += ["_HOODIE_RECORD_KEY", "_hoodie_operation", "_change_type", "__filename", "名" * 99]
@@ -22,7 +22,7 @@ PIECES += [".hoodie", DEFAULT_PARTITION, DEFAULT_PARTITION[1:], "__all_partition
 VALUES = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=6).map("".join)
 
 
-@pytest.mark.parametrize("role", [NAMES[:2], NAMES[4:6], NAMES[-2:]])
+@pytest.mark.parametrize("role", [NAMES[:2], NAMES[4:6], NAMES[-3:-1]])
 def test_any_column_name_comes_back(path, role):
     schema = pa.schema(dict.fromkeys(["id", *NAMES], pa.string()))
     table = Table.create(path, schema, key=["id", role[0]], ordering=role[1], partition_by=role)
@@ -52,9 +52,18 @@ def test_time_partitions_of_columns_whose_stored_names_are_alike(path):
     check(table, [row])
 
 
+@pytest.mark.parametrize("region", ["", DEFAULT_PARTITION, "x" * 249, "/" * 83, "é" * 125])
+def test_a_partition_value_that_spark_would_misread_is_refused(path, region):
+    table = create(path, partition_by="region")
+    with pytest.raises(InvalidInputError, match=r"row 2, column 'region'.* partition"):
+        table.upsert([up(1, 1), up(2, 1, region=region)])
+    assert table.upsert([up(1, 1), down(2, 1) | {"region": region}]).inserted == 1
+    check(table, [up(1, 1)])
+
+
 def test_long_and_reserved_partition_values_have_folders_of_their_own(path):
-    regions = [DEFAULT_PARTITION, None, "a", "A", ".hoodie", "a.hoodie"]
-    regions += [start * 999 + end for start in ("x", "/", "é", "a🙂") for end in "12"]
+    regions = [DEFAULT_PARTITION.lower(), None, "a", "A", ".hoodie", "a.hoodie"]
+    regions += [start + end for start in ("x" * 247, "/" * 82, "é" * 123) for end in "12"]
     rows = [up(key, 1, "a", region) for key, region in enumerate(regions)]
     table = create(path, partition_by="region")
     table.upsert(rows)
@@ -76,11 +85,11 @@ def test_long_and_reserved_partition_values_have_folders_of_their_own(path):
 @given(VALUES, st.lists(VALUES.filter(bool), unique=True))
 def test_each_value_has_one_folder_right_below_the_table(column, values):
     (name,) = avro_names([column])
+    values = [value for value in values if value != DEFAULT_PARTITION]
     folders = FolderStyle().folders(name, pa.array([*values, None], pa.string())).to_pylist()
     assert len(set(folders)) == len(folders)
     for folder in folders:
         assert folder.count("=") == 1
-        assert len(folder.encode()) <= 255
         assert not folder.startswith(".")
         assert not set(folder) & set("/\\\0")
         unquote(folder, errors="strict")
@@ -89,7 +98,7 @@ def test_each_value_has_one_folder_right_below_the_table(column, values):
 @settings(max_examples=200)
 @given(st.booleans(), st.booleans(), VALUES)
 def test_in_an_adopted_style_a_folder_is_refused_or_inside_the_table(hive, escaped, value):
-    folders = FolderStyle(hive, escaped, any_value=False).folders("c", pa.array([value]))
+    folders = FolderStyle(hive, escaped).folders("c", pa.array([value]))
     if not pc.or_(is_astray(folders.dictionary), is_too_long(folders.dictionary)).true_count:
         for part in folders[0].as_py().split("/"):
             assert part not in ("", ".", "..")

@@ -40,6 +40,10 @@ OutputFormat = Annotated[
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write to a file.")]
 Type = Annotated[TableType | None, Option("--table-type", help="The default is merge_on_read.")]
+Version = Annotated[
+    int | None,
+    Option("--table-version", metavar="8|9", min=8, max=9, help="9 by default, or 8 for Hudi 1.0."),
+]
 Where = Annotated[str | None, Option(metavar="SQL", help="Only rows that match.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
 Dask = Annotated[

@@ -88,3 +88,19 @@ def adopt(uri: Uri, lock: Lock = None, dry_run: DryRun = False, as_json: AsJson 
     from hudilike.cli import upkeep
 
     upkeep.adopt(uri, lock, dry_run=dry_run, as_json=as_json)
+
+
+@app.command()
+def release(uri: Uri, as_json: AsJson = False) -> None:
+    """Hand the table over to Spark, until it is adopted again."""
+    from hudilike.cli import upkeep
+
+    upkeep.release(uri, as_json)
+
+
+@app.command()
+def upgrade(uri: Uri, as_json: AsJson = False) -> None:
+    """Move the table to the newest format, which older releases refuse."""
+    from hudilike.cli import upkeep
+
+    upkeep.upgrade(uri, as_json)

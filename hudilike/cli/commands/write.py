@@ -17,6 +17,7 @@ from hudilike.cli.commands.arguments import (
     Schema,
     Type,
     Uri,
+    Version,
     Where,
 )
 from hudilike.cli.commands.file_options import reads_files
@@ -36,6 +37,7 @@ def create(
     ordering: Ordering = None,
     partition_by: PartitionBy = None,
     table_type: Type = None,
+    table_version: Version = None,
     lock: Lock = None,
     schema: Schema = None,
     like: Annotated[
@@ -52,7 +54,9 @@ def create(
         raise typer.BadParameter("give the columns with --schema or --like")
     from hudilike.cli import writing
 
-    layout = Layout(names(key), ordering, names(partition_by), table_type, lock, schema)
+    layout = Layout(
+        names(key), ordering, names(partition_by), table_type, table_version, lock, schema
+    )
     writing.create(uri, layout, like, reading, as_json)
 
 
@@ -68,6 +72,7 @@ def upsert(
     ordering: Ordering = None,
     partition_by: PartitionBy = None,
     table_type: Type = None,
+    table_version: Version = None,
     lock: Lock = None,
     schema: Schema = None,
     partial: Annotated[
@@ -88,7 +93,9 @@ def upsert(
         raise typer.BadParameter("--partial cannot run on Dask")
     from hudilike.cli import writing
 
-    layout = Layout(names(key), ordering, names(partition_by), table_type, lock, schema)
+    layout = Layout(
+        names(key), ordering, names(partition_by), table_type, table_version, lock, schema
+    )
     writing.upsert(uri, files, layout, reading, partial=partial, dask=dask, as_json=as_json)
 
 

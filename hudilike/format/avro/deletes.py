@@ -4,7 +4,6 @@ The ordering value is a union of many types, which the general codec does not ha
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,10 +15,9 @@ from hudilike.format.avro.buffers import Longs, from_numpy, offsets_of
 from hudilike.format.avro.cursors import Cursor
 from hudilike.format.avro.decode import decode_records
 from hudilike.format.avro.encode import encode_records
-from hudilike.format.avro.schema import decimal_size_bytes, parse
+from hudilike.format.avro.schema import parse
 
-_NULL, _INT, _DECIMAL, _ARRAY = 0, 2, 9, 12
-_DECIMAL_TYPE = pa.decimal128(30, 15)
+_NULL, _INT, _ARRAY = 0, 2, 12
 _ORDERING_TYPES: list[Any] = [
     "null",
     "boolean",
@@ -34,14 +32,17 @@ _ORDERING_TYPES: list[Any] = [
     {"type": "long", "logicalType": "time-micros"},
     {"type": "long", "logicalType": "timestamp-micros"},
 ]
+# Java fails on comparing the branches of dates, timestamps and decimals with a row's value. It
+# holds a row's date or timestamp as a plain number, so those take the branch of that number.
 _WRITTEN_BRANCHES = {
     pa.int32(): _INT,
+    pa.date32(): _INT,
     pa.int64(): 3,
+    pa.timestamp("us"): 3,
+    pa.timestamp("us", "UTC"): 3,
     pa.float32(): 4,
     pa.float64(): 5,
     pa.string(): 7,
-    pa.date32(): 8,
-    pa.timestamp("us", "UTC"): 11,
 }
 
 
@@ -102,12 +103,6 @@ def _ordering_columns(ordering: pa.Array | None, rows: int) -> list[pa.Array]:
     """The ordering union as plain columns. A branch number is coded like an int."""
     if ordering is not None and ordering.type in _WRITTEN_BRANCHES:
         return [_repeat(_WRITTEN_BRANCHES[ordering.type], rows), ordering]
-    if ordering is not None and pa.types.is_decimal(ordering.type):
-        with suppress(pa.ArrowInvalid):
-            # Rescaled in 256 bits, where it cannot wrap around.
-            exact = ordering.cast(pa.decimal256(30, 15)).cast(_DECIMAL_TYPE)
-            size = decimal_size_bytes(_DECIMAL_TYPE.precision)  # `bytes` is a size and a `fixed`.
-            return [_repeat(_DECIMAL, rows), _repeat(size, rows), exact]
     return [_repeat(_INT, rows), _repeat(0, rows)]
 
 

@@ -23,6 +23,7 @@ class Backlog:
     oldest_pending: str | None = None
     compacted_ms: float = 0
     slowdown: float = 1
+    is_urgent: bool = False
 
     @classmethod
     def of(cls, table: Table) -> "Backlog":
@@ -43,4 +44,5 @@ class Backlog:
             oldest_pending=min([*beating, *snapshot.compactions], default=None),
             compacted_ms=compacted_ms,
             slowdown=cost.slowdown(logged, compacted_ms),
+            is_urgent=any(candidate.is_urgent for candidate in logged),
         )

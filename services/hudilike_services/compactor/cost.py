@@ -58,6 +58,11 @@ class Candidate:
         )
 
     @property
+    def is_urgent(self) -> bool:
+        """Spark can fail on the deletes that version 0.1 logged, whatever they cost a scan."""
+        return any(log.deletes and log.is_early for log in self.slice.logs)
+
+    @property
     def saved_ms(self) -> float:
         return self.scan_ms - self.compacted_ms
 
@@ -85,7 +90,9 @@ def on_schedule(
     candidates: Sequence[Candidate], budget_bytes: int, overdue: str
 ) -> list[Candidate]:
     """The best that fit. Logs from before `overdue` go first, so that none waits for ever."""
-    ranked = sorted(candidates, key=lambda c: (min(c.oldest_log, overdue), -c.worth))
+    ranked = sorted(
+        candidates, key=lambda c: (not c.is_urgent, min(c.oldest_log, overdue), -c.worth)
+    )
     return _within(ranked, budget_bytes)
 
 
@@ -93,6 +100,8 @@ def early(
     candidates: Sequence[Candidate], budget_bytes: int, compacted_ms: float, limit: float
 ) -> list[Candidate]:
     """The best that fit, and no more than it takes to bring the slowdown well below `limit`."""
+    if urgent := [candidate for candidate in candidates if candidate.is_urgent]:
+        return _within(urgent, budget_bytes)
     estimate = slowdown(candidates, compacted_ms)
     if estimate <= limit:
         return []

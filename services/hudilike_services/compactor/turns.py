@@ -29,7 +29,7 @@ class Turns:
         self.wake()
 
     def on_backlog(self, backlog: Backlog) -> None:
-        if backlog.slowdown > self._upkeep.config.compact_slowdown:
+        if backlog.is_urgent or backlog.slowdown > self._upkeep.config.compact_slowdown:
             self.wake()
 
     def wake(self) -> None:
