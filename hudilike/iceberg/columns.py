@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from hudilike.format.layout import TIMESTAMP, Layout
+from hudilike.format.layout import LOCAL_TIMESTAMP, TIMESTAMP, Layout
 
 Json = dict[str, Any]
 
@@ -23,9 +23,9 @@ _PRIMITIVES = {
     pa.string(): "string",
     pa.binary(): "binary",
     pa.date32(): "date",
-    pa.time64("us"): "time",
     # Naive ones too: the files say UTC, and DuckDB would shift them to its session's zone.
     TIMESTAMP: "timestamptz",
+    LOCAL_TIMESTAMP: "timestamp",
 }
 
 
@@ -50,11 +50,11 @@ class Columns:
         schemas = previous["schemas"] if previous else []
         mapping = json.loads(previous["properties"][NAME_MAPPING]) if previous else []
         ids = _Ids(schemas, previous["last-column-id"] if previous else 0)
-        struct = ids.struct(list(layout.schema), list(layout.stored), mapping)
+        struct = ids.struct(list(layout.schema), list(without_times(layout.stored)), mapping)
         visible = dict(zip(layout.stored.names, struct["fields"], strict=False))
-        for name in layout.with_meta.names:
-            if name not in visible:
-                ids.claim(name, "string", mapping)
+        for field in layout.with_meta:
+            if field.name not in visible:
+                ids.claim(field.name, kind_of(field.type), mapping)
         same = (s["schema-id"] for s in schemas if s["fields"] == struct["fields"])
         schema = {**struct, "schema-id": next(same, len(schemas))}
         columns = {name: Column(f["id"], _kind(f["type"])) for name, f in visible.items()}
@@ -114,8 +114,23 @@ class _Ids:
         return {"type": "list", "element-id": id_, "element": element, "element-required": False}
 
 
+def without_times(stored: pa.Schema) -> pa.Schema:
+    """Return the schema with times as microseconds, since Spark has no type for them."""
+
+    def replaced(type_: pa.DataType) -> pa.DataType:
+        if types.is_struct(type_):
+            return pa.struct((field.name, replaced(field.type)) for field in type_)
+        if types.is_map(type_):
+            return pa.map_(type_.key_type, replaced(type_.item_type))
+        if types.is_list(type_):
+            return pa.list_(replaced(type_.value_type))
+        return pa.int64() if types.is_time(type_) else type_
+
+    return pa.schema((field.name, replaced(field.type)) for field in stored)
+
+
 def kind_of(stored: pa.DataType) -> str:
-    """Empty for a type that hudilike does not store."""
+    """Empty for a type that the view does not have."""
     if types.is_decimal(stored):
         return f"decimal({stored.precision}, {stored.scale})"
     if types.is_fixed_size_binary(stored):

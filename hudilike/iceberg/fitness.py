@@ -5,8 +5,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from hudilike.format.layout import DELETED, Layout
-from hudilike.iceberg.columns import kind_of, wider
+from hudilike.format.layout import Layout, leaf_types
+from hudilike.iceberg.columns import kind_of, wider, without_times
 from hudilike.metadata.files import DataFile
 from hudilike.metadata.zone_maps import leaves_of
 from hudilike.read.base_files import BaseFile
@@ -29,22 +29,17 @@ _SPARK_VERSION = b"org.apache.spark.version"
 
 def is_fit(storage: Storage, file: DataFile, layout: Layout) -> bool:
     floats = pa.schema(field for field in layout.stored if types.is_floating(field.type))
-    is_ours = file.checksum is not None
-    # Our first release marked times as such, which Spark cannot read, and kept bounds beside NaN.
-    if is_ours and not floats.names and not any(map(_holds_time, layout.schema.types)):
+    has_times = any(map(types.is_time, leaf_types(pa.struct(layout.schema))))
+    # Our own files can only be at fault for marking times as such, or for bounds beside a NaN.
+    if file.checksum is not None and not floats.names and not has_times:
         return True
     base = BaseFile.open(storage, file)
-    found = pa.struct(f for f in base.metadata.schema.to_arrow_schema() if f.name != DELETED)
+    found = pa.struct(base.metadata.schema.to_arrow_schema())
     return (
-        _is_mapped(found, pa.struct(layout.with_meta))
+        _is_mapped(found, pa.struct(without_times(layout.with_meta)))
         and _is_vectorized(base.metadata)
         and not _hides_nan(base, floats)
     )
-
-
-def _holds_time(type_: pa.DataType) -> bool:
-    children = (type_.field(number).type for number in range(type_.num_fields))
-    return types.is_time(type_) or any(map(_holds_time, children))
 
 
 def _is_mapped(found: pa.DataType, stored: pa.DataType) -> bool:
@@ -79,7 +74,8 @@ def _hides_nan(base: BaseFile, floats: pa.Schema) -> bool:
     for group in range(metadata.num_row_groups):
         for field in (field for field in floats if field.name in leaves):
             bounds = metadata.row_group(group).column(leaves[field.name]).statistics
-            values = base.read(pa.schema([field]), [group])[0]
-            if bounds and bounds.has_min_max and pc.any(pc.is_nan(values)).as_py():
-                return True
+            if bounds and bounds.has_min_max:
+                values = base.read(pa.schema([field]), [group])[0]
+                if pc.any(pc.is_nan(values)).as_py():
+                    return True
     return False

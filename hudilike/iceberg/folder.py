@@ -93,6 +93,13 @@ class Folder:
             )
         return metadata
 
+    def last_own(self, files: set[str]) -> tuple[int, Json | None]:
+        """Return the highest version among `files` that we wrote, or 0, and its metadata."""
+        for version in reversed(versions_in(files)):
+            if metadata := self.metadata(version, files):
+                return version, metadata
+        return 0, None
+
     def records(self, location: str) -> list[Json]:
         """Those of a manifest or a manifest list."""
         with _reading(path := f"{MANIFESTS}/{location.rpartition('/')[2]}"):

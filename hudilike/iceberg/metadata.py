@@ -28,7 +28,7 @@ _PROPERTIES = {
 # No engine can write to this path, so none can commit. That keeps `gc.enabled` in force, which
 # Trino's CREATE OR REPLACE would drop. It also stops commits by path, which rename a file into
 # place, and on an object store could overwrite a version.
-_NO_COMMITS = {"write.metadata.path": "read-only:this-view-is-written-by-hudilike-alone"}
+_NO_COMMITS = {"write.metadata.path": "read-only:/this-view-is-written-by-hudilike-alone"}
 
 
 class MetadataWriter:

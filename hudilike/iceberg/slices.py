@@ -13,7 +13,7 @@ from hudilike.format.partitions import constant
 from hudilike.format.row_ids import RowIds
 from hudilike.iceberg import folder
 from hudilike.iceberg.bounds import encode_value, pairs, statistics
-from hudilike.iceberg.columns import Json
+from hudilike.iceberg.columns import Json, without_times
 from hudilike.iceberg.draft import Draft
 from hudilike.iceberg.fitness import FIELD_ID, is_fit
 from hudilike.iceberg.manifests import DATA, DELETES
@@ -112,7 +112,8 @@ class SliceFiles:
     def _rows(self, rows: pa.Table, ending: str, source: str | None = None) -> list[Json]:
         if not len(rows):
             return []
-        data = encode_parquet(regrouped([rows], rows[:0], _ROW_GROUP_ROWS), {})
+        viewed = rows.cast(without_times(rows.schema))
+        data = encode_parquet(regrouped([viewed], viewed[:0], _ROW_GROUP_ROWS), {})
         location = self.draft.write(folder.DATA, source or self._sources[-1], ending, data)
         return [self._data(location, len(data), len(rows), zone_map(rows, self.draft.definition))]
 

@@ -64,7 +64,7 @@ def _attempt(
 ) -> View | None:
     folder, history = Folder(runtime.storage), History(slots, head)
     version = max(versions_in(files), default=0)
-    own_version, metadata = _last_own(folder, files)
+    own_version, metadata = folder.last_own(files)
     if metadata and metadata["table-uuid"] != head.definition.id:
         metadata = None  # The table was adopted again.
     harm = "another program committed to it, which is undone" if own_version < version else None
@@ -92,13 +92,6 @@ def _attempt(
     folder.point_at(version)
     published = {key: value for key, value in metadata.items() if key != INVENTORY}
     return View(f"{runtime.storage.uri}/{version_path(version)}", published)
-
-
-def _last_own(folder: Folder, files: set[str]) -> tuple[int, Json | None]:
-    for version in reversed(versions_in(files)):
-        if metadata := folder.metadata(version, files):
-            return version, metadata
-    return 0, None
 
 
 def _is_in_place(metadata: Json, folder: Folder) -> bool:

@@ -110,13 +110,19 @@ class Inspector:
         """Find what engines have written to the Iceberg view."""
         folder, slots = Folder(self._storage), self._committer.slots
         files = folder.files()
+        newest = max(versions_in(files), default=0)
+        try:
+            if folder.last_own(files)[0] < newest:
+                problem = f"{version_path(newest)} was committed by another program"
+                yield Finding(problem, partial(refresh, self._runtime, slots, slots.latest))
+        except UnsupportedError:
+            return  # A later format may have files that would be taken for strays.
+        except CorruptTableError as error:
+            if folder.newest() == newest:
+                yield Finding(str(error))
         for path in find_strays(self._storage, files, head.definition.id):
             problem = f"{path} was left by an engine that wrote to the Iceberg view"
             yield Finding(problem, partial(self._storage.delete, path))
-        for version in versions_in(files)[-1:]:
-            if folder.metadata(version, files) is None:
-                problem = f"{version_path(version)} was committed by another program"
-                yield Finding(problem, partial(refresh, self._runtime, slots, slots.latest))
 
     def _damaged_files(
         self, head: Snapshot, ledger: Ledger, stored: dict[str, int]

@@ -73,6 +73,7 @@ def test_flights(tmp_path, path, duckdb):
 
 
 @pytest.mark.parametrize(("seed", "table_type"), [(1, "merge_on_read"), (3, "copy_on_write")])
+@pytest.mark.usefixtures("any_partition_value")
 def test_a_random_life(path, duckdb, monkeypatch, seed, table_type):
     monkeypatch.setattr(snapshots, "GROUPS_PER_MANIFEST", 2)
     settings = {"retain_min_commits": 1, "retain_max_commits": 4, "reader_grace": "0s"}

@@ -219,7 +219,11 @@ def test_a_damaged_or_newer_view_is_an_error_that_stops_no_clean(path):
     file.write_text(json.dumps({**metadata, "properties": {FORMAT_KEY: str(FORMAT + 1)}}))
     with pytest.raises(UnsupportedError, match="upgrade hudilike"):
         iceberg_view(table)
+    (unknown := path / ROOT / "of-a-later-format").touch()
+    assert table.repair().ok
+    assert unknown.exists()
     file.write_text("{")
+    assert "v1.metadata.json is damaged" in table.verify().problems[0]
     table.compact()
     with pytest.raises(CorruptTableError, match=f"remove {ROOT}"):
         table.clean()

@@ -1,26 +1,33 @@
 """Types, names and filters, as the clients see them."""
 
+import shutil
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from hudilike import Table
+from hudilike.format import paths
+from hudilike.format.layout import leaf_types
 from hudilike.iceberg import snapshots
 from hudilike.table import iceberg_view
-from tests.iceberg.checks import assert_same, by_duckdb, check_view, snapshot_ids
+from tests import golden
+from tests.checks import data_files
+from tests.iceberg.checks import assert_same, by_duckdb, check_view, own_files, snapshot_ids
 from tests.iceberg.clients import pyiceberg
+from tests.maintenance.test_adoption import set_properties
 from tests.write.test_types import COLUMNS
 
 NAN, LONG = float("nan"), "x" * 64
 
 
 def as_viewed(type_):
-    """Durations are numbers, and maps without text keys are lists."""
+    """Durations and times are numbers, and maps without text keys are lists."""
     if pa.types.is_map(type_) and type_.key_type != pa.string():
         return pa.list_(pa.struct({"key": type_.key_type, "value": type_.item_type}))
-    return pa.int64() if pa.types.is_duration(type_) else type_
+    return pa.int64() if pa.types.is_duration(type_) or pa.types.is_time(type_) else type_
 
 
 def with_every_type(path):
@@ -46,6 +53,8 @@ def assert_every_type(table, found, *, by_pyiceberg):
     assert found.column_names == expected.column_names
     for field in expected.schema:
         type_, ours = as_viewed(field.type), expected[field.name]
+        if pa.types.is_time(field.type):
+            ours = ours.cast(pa.time64("us"))
         if type_ != field.type and pa.types.is_map(field.type):
             ours = pa.chunked_array([chunk.view(type_) for chunk in ours.chunks])
             if by_pyiceberg:  # It reads a null list of structs as an empty one.
@@ -123,11 +132,59 @@ def test_a_file_with_nan_is_not_pruned(path, duckdb):
     assert {2, 3} <= set(by_duckdb(duckdb, client.metadata_location, "c > 5")["id"].to_pylist())
 
 
+def adopted_from_pyarrow(path, rows, **options):
+    """Return a table whose base file pyarrow wrote, with its own statistics and these options."""
+    with Table.create(path, rows, key="id") as table:
+        table.upsert(rows)
+    for file in data_files(path, "*.parquet"):
+        stored = pq.ParquetFile(file).read().replace_schema_metadata()
+        pq.write_table(stored, file, store_schema=False, **{"data_page_version": "1.0", **options})
+    shutil.rmtree(path / paths.PRIVATE)
+    set_properties(path, {"hoodie.table.metadata.partitions": ""})  # That listing has old sizes.
+    return Table.adopt(path)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "copies"),
+    [
+        (2.0, {}, 0),
+        (NAN, {"write_statistics": False}, 0),
+        (NAN, {}, 1),
+        (2.0, {"data_page_version": "2.0"}, 1),
+        (2.0, {"use_dictionary": False, "use_byte_stream_split": ["x"]}, 1),
+    ],
+)
+def test_a_base_file_that_spark_would_misread_is_copied_once(path, duckdb, x, options, copies):
+    rows = pa.table({"id": [0, 1, 2], "b": [True, False, True], "x": [x, 1.0, 1.0]})
+    table = adopted_from_pyarrow(path, rows, **options)
+    for key in (1, 2):
+        table.delete([key])
+        view = check_view(table, duckdb)
+    assert sum(file.name.endswith("copy.parquet") for file in own_files(path)) == copies
+    assert "read.parquet.vectorization.enabled" not in view.metadata["properties"]
+
+
+def test_times_of_the_first_release_are_numbers(tmp_path):
+    table = Table.open(golden.unpack("times", tmp_path).path)
+    client = pyiceberg(iceberg_view(table).metadata_location)
+    files = [task.file.file_path for task in client.scan().plan_files()]
+    for schema in (client.scan().to_arrow().schema, *map(pq.read_schema, files)):
+        assert not any(map(pa.types.is_time, leaf_types(pa.struct(schema))))
+
+
+def test_a_zero_is_no_lower_bound_since_its_sign_is_unknown(path):
+    rows = pa.table({"id": [1, 2], "zero": [0.0, 2.5], "one": [1.0, 2.5]})
+    Table.create(path, rows, key="id").upsert(rows)
+    (task,) = pyiceberg(iceberg_view(Table.open(path)).metadata_location).scan().plan_files()
+    assert set(task.file.lower_bounds) == {1, 3}
+
+
+@pytest.mark.usefixtures("any_partition_value")
 def test_null_empty_and_odd_partition_values(path, duckdb, monkeypatch):
     monkeypatch.setattr(snapshots, "GROUPS_PER_MANIFEST", 2)
     schema = pa.schema({"id": pa.int64(), "the region": pa.string(), "on": pa.bool_()})
     table = Table.create(path, schema, key="id", partition_by=["the region", "on"])
-    values = [None, "", "a/b c%20#?*é", "__HIVE_DEFAULT_PARTITION__", "z" * 5000]
+    values = [None, "", "a/b c%20#?*é", "__HIVE_DEFAULT_PARTITION__", "z" * 240]
     rows = [{"id": n, "the region": values[n % 5], "on": n < 10 or None} for n in range(15)]
     table.upsert(rows[:11])
     table.upsert([*rows[11:], rows[0], rows[2]])
@@ -135,6 +192,12 @@ def test_null_empty_and_odd_partition_values(path, duckdb, monkeypatch):
     filters = [f"\"the region\" = '{value}'" for value in values[1:]]
     filters += ['"the region" IS NULL', '"the region" IS NOT NULL', '"on" IS NULL', '"on" = true']
     check_filters(table, duckdb, filters)
+
+
+def test_partition_values_that_only_the_first_release_took(tmp_path, duckdb):
+    table = Table.open(golden.unpack("partition_values", tmp_path).path)
+    values = ["", "__HIVE_DEFAULT_PARTITION__", "x" * 300]
+    check_filters(table, duckdb, [f"region = '{value}'" for value in values])
 
 
 @pytest.mark.parametrize(

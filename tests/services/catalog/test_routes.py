@@ -171,3 +171,21 @@ def test_few_tables_stay_open_however_many_are_loaded(catalog, monkeypatch):
         answers = pool.map(catalog.ask, [f"namespaces/sales/tables/{name}" for name in "abc" * 4])
         assert {status for status, _ in answers} == {200}
     assert len(closed) >= 2
+
+
+def test_a_plus_is_a_space_from_java_and_itself_from_others(tmp_path):
+    def found(path, headers=None):
+        _, body = catalog.ask(f"namespaces/{path}/tables/{path}", headers=headers)
+        name = body["metadata"]["location"].split("/")[-4]
+        assert catalog.ask(f"namespaces/{path}", headers=headers)[1]["namespace"] == [name]
+        _, listed = catalog.ask(f"namespaces/{path}/tables", headers=headers)
+        assert listed["identifiers"] == [{"namespace": [name], "name": name}]
+        return name
+
+    java = {"X-Client-Version": "Apache Iceberg 1.10.1 (commit 0)"}
+    for name in ("a b", "a+b", "c d", "e+f"):
+        make_table(tmp_path / name / name)
+    with running(tmp_path) as catalog:
+        assert [found(path, java) for path in ("a+b", "a%2Bb", "a%20b")] == ["a b", "a+b", "a b"]
+        assert [found(path) for path in ("a+b", "a%20b", "c+d")] == ["a+b", "a b", "c d"]
+        assert catalog.refusal("namespaces/e+f/tables/e+f", headers=java) == NO_TABLE
