@@ -127,7 +127,7 @@ def test_a_file_with_nan_is_not_pruned(path, duckdb):
     table = Table.create(path, schema, key="id", partition_by="p")
     table.upsert(pa.table([[0, 1, 2, 3], [0, 0, 1, 2], [1.0, NAN, NAN, 9.0]], schema=schema))
     client = check_filters(table, duckdb, ["c < 2.0", "isnan(c)"])
-    # Within a file, the clients' Parquet readers may still skip a row group that has a NaN.
+    assert sorted(client.scan("c IS NAN").to_arrow()["id"].to_pylist()) == [1, 2]
     assert planned(client, "c IS NAN") == planned(client, "c > 5.0") == 3
     assert {2, 3} <= set(by_duckdb(duckdb, client.metadata_location, "c > 5")["id"].to_pylist())
 
