@@ -24,11 +24,11 @@ _PROPERTIES = {
     FORMAT_KEY: str(FORMAT),
     # Without this, an engine that expires snapshots or purges the view deletes the base files.
     "gc.enabled": "false",
+    # No engine can write to this path, so none can commit. That keeps `gc.enabled` in force, which
+    # Trino's CREATE OR REPLACE would drop. It also stops commits by path, which rename a file into
+    # place, and on an object store could overwrite a version.
+    "write.metadata.path": "read-only:/this-view-is-written-by-hudilike-alone",
 }
-# No engine can write to this path, so none can commit. That keeps `gc.enabled` in force, which
-# Trino's CREATE OR REPLACE would drop. It also stops commits by path, which rename a file into
-# place, and on an object store could overwrite a version.
-_NO_COMMITS = {"write.metadata.path": "read-only:/this-view-is-written-by-hudilike-alone"}
 
 
 class MetadataWriter:
@@ -78,7 +78,6 @@ class MetadataWriter:
         kept = _retained(kept[:-1], self._history) + kept[-1:]
         current, ids = kept[-1], {snapshot["snapshot-id"] for snapshot in kept}
         updated_ms = old["last-updated-ms"] if old else 0
-        properties = _PROPERTIES | ({} if self._runtime.storage.folder else _NO_COMMITS)
         return {
             "format-version": 2,
             "table-uuid": head.definition.id,
@@ -95,7 +94,7 @@ class MetadataWriter:
             "last-partition-id": FIRST_FIELD_ID + len(spec.fields) - 1,
             "sort-orders": [{"order-id": 0, "fields": []}],
             "default-sort-order-id": 0,
-            "properties": {**properties, NAME_MAPPING: json.dumps(columns.mapping)},
+            "properties": {**_PROPERTIES, NAME_MAPPING: json.dumps(columns.mapping)},
             "current-snapshot-id": current["snapshot-id"],
             "refs": {"main": {"snapshot-id": current["snapshot-id"], "type": "branch"}},
             "snapshots": kept,

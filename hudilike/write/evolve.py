@@ -5,7 +5,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from hudilike.errors import InvalidInputError
-from hudilike.format.layout import plain_type, table_schema
+from hudilike.format.layout import leaf_types, plain_type, table_schema
 from hudilike.inputs.conform import conform
 from hudilike.inputs.growth import has_type, widened, with_new_columns
 from hudilike.inputs.names import is_reserved, resolve
@@ -68,6 +68,16 @@ def _check_growth(old: pa.Schema, new: pa.Schema) -> None:
             "Arrow table that declares the type",
             column=untyped[0],
         )
+
+
+def widens_floats(old: Definition, new: Definition) -> bool:
+    """Whether a float becomes a double. Spark converts through text, and so gets other digits."""
+
+    def floats(type_: pa.DataType) -> int:
+        return leaf_types(type_).count(pa.float32())
+
+    after = new.layout.stored
+    return any(floats(f.type) > floats(after.field(f.name).type) for f in old.layout.stored)
 
 
 def retypes(old: Definition, new: Definition) -> bool:

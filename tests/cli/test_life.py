@@ -154,3 +154,15 @@ def test_a_spark_table_is_writable_once_adopted(run):
     assert facts["writable"]
     assert run(f"read {uri} -o all.csv").code == 0
     assert run(f"upsert {uri} all.csv --json").objects[0]["updated"] == facts["rows"]
+
+
+def test_a_version_8_table_is_released_and_adopted(run):
+    assert run("upsert t a.csv --key id --table-version 8").code == 0
+    assert (
+        "--table-version is 9, but the table has 8" in run("upsert t a.csv --table-version 9").err
+    )
+    assert "newest format" in run("upgrade t").out
+    assert run("release t --json").objects[0]["operation"] == "release"
+    assert "hudilike adopt" in run("upsert t a.csv").err
+    assert run("adopt t --json").objects[0]["table_version"] == 8
+    assert run("upsert t a.csv --json").objects[0]["updated"] == 2

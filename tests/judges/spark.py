@@ -16,10 +16,13 @@ from tests.judges.jars import jar
 from tests.storage.minio import KEY_ID, SECRET
 
 HUDI_VERSIONS = ("1.0.2", "1.1.1", "1.2.0")
-# Without these, each of Hudi's writes starts a server that listens beyond loopback.
-NO_TIMELINE_SERVER = {
+_HUDI_DEFAULTS = {
+    # Without these two, each write starts a server that listens beyond loopback.
     "hoodie.embed.timeline.server": "false",
     "hoodie.write.markers.type": "DIRECT",
+    # Tests have a few rows and one core.
+    "hoodie.global.index.reconcile.parallelism": "1",
+    "hoodie.metadata.record.index.min.filegroup.count": "1",
 }
 S3A = ("org.apache.hadoop:hadoop-aws:3.3.4", "com.amazonaws:aws-java-sdk-bundle:1.12.262")
 
@@ -37,7 +40,7 @@ _HUDI_SETTINGS = {
     "spark.serializer": "org.apache.spark.serializer.KryoSerializer",
     "spark.sql.extensions": "org.apache.spark.sql.hudi.HoodieSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.hudi.catalog.HoodieCatalog",
-    **NO_TIMELINE_SERVER,
+    **_HUDI_DEFAULTS,
 }
 
 
@@ -62,6 +65,7 @@ class Spark:
             "HOME": str(folder),
             "LANG": "C.UTF-8",
             "TZ": zone,
+            "HUDI_CONF_DIR": str(folder),
             "SPARK_LOCAL_IP": "127.0.0.1",
             "PYSPARK_PYTHON": sys.executable,
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -89,6 +93,10 @@ class Spark:
     def sql(self, text) -> pa.Table:
         return self._call("sql", text)
 
+    def run(self, code, **names):
+        """Run Python code that has `spark` and these names."""
+        self._call("run", code, names)
+
     def _call(self, name, *arguments):
         pickle.dump((name, arguments), self._process.stdin)
         self._process.stdin.flush()
@@ -112,6 +120,9 @@ class HudiSpark(Spark):
         if minio:
             artifacts += S3A
             settings |= _s3a_settings(minio)
+        # A DataFrame's write takes its defaults from this file, and SQL from the session.
+        defaults = (f"{name}={value}\n" for name, value in _HUDI_DEFAULTS.items())
+        (folder / "hudi-defaults.conf").write_text("".join(defaults))
         super().__init__(folder, artifacts, settings, zone)
 
     def read(self, uri, query="SELECT * FROM t", options=None) -> pa.Table:
@@ -123,7 +134,7 @@ class HudiSpark(Spark):
         source = self._folder / "input.parquet"
         pq.write_table(rows, source)
         options = {"hoodie.datasource.write.operation": operation, **(options or {})}
-        self._call("write", str(uri), str(source), NO_TIMELINE_SERVER | options)
+        self._call("write", str(uri), str(source), options)
 
 
 def _s3a_settings(minio):

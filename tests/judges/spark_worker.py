@@ -28,12 +28,16 @@ def write(spark, uri, source, options):
     spark.read.parquet(source).write.format("hudi").options(**options).mode("append").save(uri)
 
 
+def run(spark, code, names):
+    exec(code, {"spark": spark, **names})
+
+
 def serve(settings):
     # The JVM inherits this process's output, and must not write among the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     spark = SparkSession.builder.config(map=settings).getOrCreate()
-    calls = {call.__name__: call for call in (sql, read, write)}
+    calls = {call.__name__: call for call in (sql, read, write, run)}
     while sys.stdin.buffer.peek(1):
         name, arguments = pickle.load(sys.stdin.buffer)
         try:

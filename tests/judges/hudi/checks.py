@@ -49,13 +49,17 @@ def assert_rows(found, expected, columns=None):
     stored = avro_names(names)
     rows = [[plain(row[name]) for name in stored] for row in found.select(stored).to_pylist()]
     wanted = [[plain(row.get(name)) for name in names] for row in expected]
-    assert sorted(map(repr, rows)) == sorted(map(repr, wanted))
+    assert len(rows) == len(wanted)
+    for row, other in zip(sorted(rows, key=repr), sorted(wanted, key=repr), strict=True):
+        for name, value, right in zip(names, row, other, strict=True):
+            assert (name, repr(value)) == (name, repr(right))
 
 
 def incremental(after):
     """The options of a read of the rows that were written after a commit."""
-    completed = f"{after.completed_at:%Y%m%d%H%M%S%f}"[:17]
+    # Hudi 1.0 includes a commit that completed at the very start, and later releases do not.
+    start = f"{after.completed_at + dt.timedelta(milliseconds=1):%Y%m%d%H%M%S%f}"[:17]
     return {
         "hoodie.datasource.query.type": "incremental",
-        "hoodie.datasource.read.begin.instanttime": completed,
+        "hoodie.datasource.read.begin.instanttime": start,
     }

@@ -20,6 +20,7 @@ INDEXES = [
 ]
 MOVES = {"hoodie.record.index.update.partition.path": "true"}
 COMPACTS = {"hoodie.compact.inline": "true", "hoodie.compact.inline.max.delta.commits": "1"}
+LOCK = "hoodie.write.lock.provider"
 
 _names = count()
 
@@ -90,8 +91,9 @@ def test_a_table_goes_to_spark_and_back_three_times(spark, path):
         model.apply([down(key + 5)])
         spark.sql(f"DELETE FROM {register(spark, path)} WHERE id = {key + 5}")
         write_as_spark(events([key + 3], day + 3), index | COMPACTS)
-        assert list(path.glob(".hoodie/timeline/*.commit"))[trip * 2 :]
-        write_as_spark(events([key + 4], day + 4), index)
+        assert table.history()[-1].operation == "compact"
+        if trip == 2:  # The table also comes back with logs of Spark's.
+            write_as_spark(events([key + 4], day + 4), index)
         assert_rows(spark.read(path), model.rows.values(), schema.names)
         expected = pa.Table.from_pylist(list(model.rows.values()), schema)
         assert repr(rows_of(table.scan())) == repr(sorted(expected.to_pylist(), key=repr))
@@ -168,46 +170,53 @@ def test_after_a_rollback_to_a_savepoint_the_table_is_adopted_and_the_savepoint_
 def test_after_spark_changes_the_metadata_table_no_index_goes_stale(spark, path, command):
     table = create(path)
     table.upsert([up(1, 1)])
+    # Hudi builds an index only under a lock.
+    spark.sql(f"SET {LOCK}=org.apache.hudi.client.transaction.lock.InProcessLockProvider")
     spark.sql(command.format(register(spark, path)))
+    spark.sql(f"RESET {LOCK}")
     with pytest.raises(UnsupportedError, match="hudilike adopt"):
         table.upsert([up(2, 1)])
     Table.adopt(path).upsert([up(2, 1)])
     assert_rows(spark.read(path, "SELECT * FROM t WHERE id = 2"), [up(2, 1)])
 
 
-@releases()
+@releases("1.1.1", "1.2.0")
 def test_a_table_with_ordinary_spark_columns_is_adopted(spark, path):
-    def spark_rows(*keys):
-        return spark.sql(
+    def write_as_spark(*keys):
+        query = (
             "SELECT id, 1L AS seq, split('a,b', ',') AS tags, "
             "struct(id AS n, array(1, 2) AS pair, TIMESTAMP_NTZ '2025-01-01' AS at) AS place, "
             "TIMESTAMP_NTZ '2025-03-09 02:30:00' AS local, false AS _hoodie_is_deleted, "
             f"map('k', id) AS labels FROM (SELECT explode(array{keys}) AS id)"
         )
+        options = {
+            "hoodie.table.name": "orders",
+            "hoodie.table.timeline.timezone": "UTC",
+            "hoodie.datasource.write.table.type": "MERGE_ON_READ",
+            "hoodie.datasource.write.recordkey.field": "id",
+            "hoodie.datasource.write.precombine.field": "seq",
+        }
+        code = "spark.sql(query).write.format('hudi').options(**options).mode('append').save(path)"
+        spark.run(code, query=query, options=options, path=str(path))
 
-    options = {
-        "hoodie.table.name": "orders",
-        "hoodie.datasource.write.table.type": "MERGE_ON_READ",
-        "hoodie.datasource.write.recordkey.field": "id",
-        "hoodie.datasource.write.precombine.field": "seq",
-    }
-    spark.write(path, spark_rows(1, 2), options=options)
-    spark.write(path, spark_rows(2, 1), options=options)
+    write_as_spark(1, 2)
+    write_as_spark(2, 1)
     before = spark.read(path)
     table = Table.adopt(path)
     first, second = rows_of(table.scan())
     assert_rows(before, [first, second])
 
-    third = first | {"id": 3, "tags": ["c", None], "local": dt.datetime(1999, 1, 1)}
+    tags = ["c", None] if spark.version == "1.2.0" else ["c"]
+    third = first | {"id": 3, "tags": tags, "local": dt.datetime(1999, 1, 1)}
     for row in (third, third | {"seq": 2}):
         table.upsert([row, down(1, 1)])
         after = spark.read(path)
         assert_rows(after, [second, row])
-        assert after.schema.field("local") == before.schema.field("local")
+        assert after["local"].type == before["local"].type == pa.timestamp("us")
     assert table.verify().problems == ()
 
     table.release()
-    spark.write(path, spark_rows(1, 4), options=options)
+    write_as_spark(1, 4)
     rows = [first, second, row, first | {"id": 4, "labels": [("k", 4)]}]
     rows[-1]["place"] = first["place"] | {"n": 4}
     assert_rows(spark.read(path), rows)

@@ -28,9 +28,9 @@ NARROW = {
 }
 WIDE = {
     "count": (pa.int64(), [2**40, 2]),
-    "ratio": (pa.float64(), [0.3, 0.5]),
+    "ratio": (pa.float64(), [1e300, 0.5]),
     "cost": (pa.decimal128(24, 2), [Decimal("12345678901234567890.25")]),
-    "box": (pa.struct({"w": pa.float64()}), [{"w": 0.3}]),
+    "box": (pa.struct({"w": pa.float64()}), [{"w": 1e300}]),
 }
 FILTERS = {
     "id >= 7": lambda row: row["id"] >= 7,

@@ -8,12 +8,14 @@ import os
 import re
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hudilike.iceberg import metadata
 from hudilike.iceberg.folder import ROOT
 from hudilike.storage import open_storage
 from hudilike.table import iceberg_view
@@ -128,9 +130,9 @@ REFUSALS = re.compile(
 class Trial:
     """A table with retired files, logs and several snapshots, on whose view commands are tried."""
 
-    def __init__(self, engine, place, extra, partition_by="region"):
+    def __init__(self, engine, place, extra):
         self.engine, self.place, self._storage = engine, place, open_storage(place.uri)
-        self.table = table = create(place.uri, partition_by=partition_by)
+        self.table = table = create(place.uri, partition_by="region")
         self._first = table.upsert([up(k, 1, "old", ["east", "west"][k % 2]) for k in range(6)])
         iceberg_view(table)
         second = table.upsert([up(0, 2, "new"), up(1, 2, "new", "west")])
@@ -201,11 +203,17 @@ def extra(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("engine", COMMANDS)
+@pytest.fixture
+def unguarded(monkeypatch):
+    """Let engines commit to the view, as they could to one of the first release."""
+    monkeypatch.delitem(metadata._PROPERTIES, "write.metadata.path")
+
+
 @pytest.mark.parametrize(
-    ("store", "route"), [("lake", "ours"), ("cloud", "ours"), ("cloud", "own")]
+    ("engine", "store", "route"),
+    [*product(COMMANDS, ["lake", "cloud"], ["ours", "own"]), ("spark", "lake", "paths")],
 )
-def test_commands_that_cannot_commit(request, extra, engine, store, route):
+def test_no_command_harms_the_table(request, extra, engine, store, route):
     place = request.getfixturevalue(store).new_place()
     trial = Trial(request.getfixturevalue(engine), place, extra)
     for command in COMMANDS[engine]:
@@ -214,25 +222,7 @@ def test_commands_that_cannot_commit(request, extra, engine, store, route):
     trial.check_whole()
 
 
-@pytest.mark.parametrize(
-    ("engine", "route", "command"),
-    [
-        (engine, route, command)
-        for engine, route in [("spark", "paths"), ("spark", "own"), ("trino", "own")]
-        for command in COMMANDS[engine]
-    ],
-)
-def test_commands_that_commit_on_a_disk(request, lake, extra, engine, route, command):
-    # Trino adds files only to a table with no partitions.
-    partition_by = None if "EXECUTE add_files(" in command else "region"
-    added = extra / "region=east" if partition_by is None else extra
-    trial = Trial(request.getfixturevalue(engine), lake.new_place(), added, partition_by)
-    trial.open(route)
-    # These drop `gc.enabled`, after which Trino would delete base files, as the docs warn.
-    trial.attempt(command, () if command in TRINO_REPLACE else DESTRUCTIVE[engine])
-    trial.check_whole()
-
-
+@pytest.mark.parametrize("store", ["lake", "cloud"])
 @pytest.mark.parametrize(
     ("engine", "command"),
     [
@@ -240,8 +230,9 @@ def test_commands_that_commit_on_a_disk(request, lake, extra, engine, route, com
         *(("trino", command) for command in TRINO_REPLACE),
     ],
 )
-def test_no_command_lets_an_engine_delete_files_on_s3(request, cloud, extra, engine, command):
-    trial = Trial(request.getfixturevalue(engine), cloud.new_place(), extra)
+def test_no_command_lets_an_engine_delete_files_later(request, extra, store, engine, command):
+    place = request.getfixturevalue(store).new_place()
+    trial = Trial(request.getfixturevalue(engine), place, extra)
     trial.open("own")
     trial.attempt(command, DESTRUCTIVE[engine])
     trial.check_whole()
@@ -258,7 +249,7 @@ def test_what_a_refused_insert_leaves_is_reported(trino, lake, extra):
 
 @pytest.mark.parametrize("engine", COMMANDS)
 def test_the_same_files_are_cleaned_from_the_root_where_older_views_sent_them(
-    request, lake, extra, engine
+    request, lake, extra, engine, unguarded
 ):
     trial = Trial(request.getfixturevalue(engine), lake.new_place(), extra)
     trial.open("own")
@@ -277,7 +268,7 @@ def test_the_same_files_are_cleaned_from_the_root_where_older_views_sent_them(
     assert left() == []
 
 
-def test_an_append_by_path_is_undone_with_a_warning(spark, lake, extra, caplog):
+def test_an_append_by_path_is_undone_with_a_warning(spark, lake, extra, caplog, unguarded):
     trial = Trial(spark, lake.new_place(), extra)
     trial.open("paths")
     trial.run(BOTH[0])

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from apscheduler.triggers.interval import IntervalTrigger
 
+from hudilike import Table
 from hudilike.maintenance import clustering
 from hudilike.maintenance.cleaning import Cleaner
 from hudilike.runtime import CORES
@@ -18,6 +19,7 @@ from hudilike_services.config import load_config
 from hudilike_services.ingest.dead_letters import read_letters, store_letters
 from hudilike_services.ingest.source import Letter
 from hudilike_services.tables import ServedTable
+from tests import golden
 from tests.checks import check, data_files
 from tests.services.compactor.lakes import (
     compactor_of,
@@ -234,3 +236,12 @@ def test_a_scrape_reads_no_storage(tmp_path, path, monkeypatch):
     assert sample("log_bytes", table="orders") == size
     assert sample("oldest_log_age_seconds", table="orders") > 0
     assert sample("pending_age_seconds", table="orders") == 0
+
+
+def test_deletes_that_the_first_release_logged_are_compacted_without_waiting(tmp_path):
+    table = Table.open(golden.unpack("timestamp_ordering", tmp_path).path)
+    assert Backlog.of(table).is_urgent
+    with compactor_of(config_of(tmp_path, "timestamp_ordering")) as compactor, compactor.running():
+        eventually(lambda: not Backlog.of(table).is_urgent)
+    assert table.delete(where="true").deleted
+    assert not Backlog.of(table).is_urgent
