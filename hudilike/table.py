@@ -399,6 +399,8 @@ class Table:
                 "latest state; take it over with: hudilike adopt"
             )
         if self._slots.seen.definition.is_released:
+            with storage_errors():
+                self._slots.latest()  # It raises if the table has been adopted since.
             raise released_error(self._runtime.storage)
 
 

@@ -121,7 +121,8 @@ class Adoption:
         return follow(slots)
 
     def _released(self, snapshot: Snapshot) -> _Former:
-        if not was_completed(self._storage, snapshot.commit.instant):
+        last = snapshot.commit, snapshot.state
+        if not any(was_completed(self._storage, point.instant) for point in last):
             return _Former(snapshot.definition)  # The other program has rolled our commits back.
         horizon_ms = snapshot.retention.horizon_ms
         return _Former(snapshot.definition, snapshot.checkpoints, snapshot.tombstones, horizon_ms)

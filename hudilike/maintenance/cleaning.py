@@ -113,7 +113,8 @@ class Cleaner:
         if plan.garbage or plan.retention != head.retention:
             self._save_floor(plan, head)
             # Hudi checks time travel against its latest clean, which archival may take away.
-            is_shown = plan.garbage or plan.retention.archived > head.retention.archived
+            archives = plan.retention.archived > head.retention.archived
+            is_shown = plan.garbage or (archives and head.definition.format_version > 1)
             change = Change(
                 Operation.CLEAN,
                 action=CLEAN if is_shown else "",

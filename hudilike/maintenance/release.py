@@ -3,26 +3,34 @@
 Each is one commit that rewrites some file groups and changes the table's definition.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from hudilike.errors import UnavailableError
+import pyarrow as pa
+
+from hudilike.errors import CommitUnknownError, UnavailableError
 from hudilike.format import instants, paths, private
+from hudilike.format.partitions import is_too_long, reads_as_null
 from hudilike.maintenance.compaction import merged_bases
 from hudilike.metadata.definition import COPY_ON_WRITE, Definition
 from hudilike.metadata.files import FileSlice, file_slices, file_table
 from hudilike.metadata.slot import Change, Operation, PlannedSlice, changes_the_table
 from hudilike.metadata.snapshot import Snapshot
+from hudilike.metadata.zone_maps import column_names
 from hudilike.runtime import Runtime
 from hudilike.storage import Storage
 from hudilike.timeline.commit import Attempt, Committer
+from hudilike.timeline.foreign import HudiTimeline
 from hudilike.timeline.history import Commit, commit_of
-from hudilike.timeline.ownership import foreign_instants
+from hudilike.timeline.ownership import adopted_instants, foreign_instants
 from hudilike.timeline.publish import COMMIT, DELTA_COMMIT, is_published, publish
 from hudilike.timeline.recovery import recover
 from hudilike.timeline.slots import Slots
 from hudilike.timeline.transact import transact
 from hudilike.write.files import FileWriter
+
+log = logging.getLogger("hudilike")
 
 # Quick commits run a little ahead of the clock, which is worth waiting for.
 _MAX_WAIT_MS = 5000
@@ -46,15 +54,21 @@ def release(runtime: Runtime, committer: Committer) -> Commit:
                 f"{instants.to_datetime(head.time):%Y-%m-%d %H:%M:%S} UTC"
             )
         beating = filter(paths.is_instant, storage.names(paths.HEARTBEATS))
-        if others := {*beating, *head.compactions} - {attempt.instant}:
+        if others := {*beating, *head.compactions, *HudiTimeline.read(storage).pending} - {
+            attempt.instant
+        }:
             raise UnavailableError(
                 f"instant {min(others)} of {storage.uri} is under way; stop the table's writers "
                 "and compactors, and try again"
             )
-        definition = replace(head.definition, format_version=private.VERSION, is_released=True)
+        definition = replace(_upgraded(storage, head), is_released=True)
         return _rewrite(runtime, committer, attempt, Operation.RELEASE, definition)
 
-    commit = _transact(runtime, committer, work, is_brief=True)
+    try:
+        commit = _transact(runtime, committer, work, is_brief=True)
+    except CommitUnknownError as error:
+        message = f"{error}. Release the table again before another program writes to it"
+        raise CommitUnknownError(message, instant=error.instant) from error
     ahead_ms = instants.to_ms(committer.slots.seen.time) - runtime.clock.now_ms()
     runtime.clock.sleep(max(ahead_ms + 1, 0) / 1000)
     return commit
@@ -73,7 +87,7 @@ def upgrade(runtime: Runtime, committer: Committer) -> Commit:
     def work(attempt: Attempt) -> Commit:
         if attempt.snapshot.definition.format_version == private.VERSION:
             return Commit(None, str(Operation.UPGRADE), None)
-        definition = replace(attempt.snapshot.definition, format_version=private.VERSION)
+        definition = _upgraded(runtime.storage, attempt.snapshot)
         return _rewrite(runtime, committer, attempt, Operation.UPGRADE, definition)
 
     return _transact(runtime, committer, work, is_brief=False)
@@ -90,6 +104,31 @@ def _transact(
         committer.compact_metadata(at_least=0)
     action = COMMIT if head.definition.table_type == COPY_ON_WRITE else DELTA_COMMIT
     return transact(runtime, committer, work, action=action, is_brief=is_brief)
+
+
+def _upgraded(storage: Storage, head: Snapshot) -> Definition:
+    definition = head.definition
+    if definition.format_version == private.VERSION:
+        return definition
+    for name in definition.partition_names:
+        if _has_misread_values(head, name):
+            log.warning(
+                "Spark misreads the rows of %s whose %s is empty, __HIVE_DEFAULT_PARTITION__ or "
+                "too long for a folder's name; upsert them with another value",
+                *(storage.uri, name),
+            )
+    adopted = adopted_instants(storage, head) if definition.is_adopted else ()
+    return replace(definition, format_version=private.VERSION, adopted_commits=adopted)
+
+
+def _has_misread_values(head: Snapshot, name: str) -> bool:
+    """Whether a partition column has a value that version 0.1 took and upserts now refuse."""
+    lowest = column_names(name)[0]
+    if lowest not in head.files.column_names or head.files[lowest].type != pa.string():
+        return False
+    values = head.files[lowest].unique()
+    folders = head.definition.folder_style.folders(name, values).dictionary
+    return bool(reads_as_null(values).true_count or is_too_long(folders).true_count)
 
 
 def _drop_stale_checksums(storage: Storage) -> None:

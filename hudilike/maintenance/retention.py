@@ -75,11 +75,16 @@ def plan_clean(slots: Slots, head: Snapshot, now: str, pending: Collection[str])
     entries = ledger.entries
     garbage = {p: e.size for p, e in entries.items() if p not in pinned and not is_needed(e)}
     remaining = (path for path in entries if path not in garbage)
+    archivable = _archivable(slots, timeline, head, remaining, pending)
+    if head.definition.format_version == 1 and not garbage and timeline.cleans:
+        # Format 1 has no clean without files, so Hudi's latest one has to stay on the timeline.
+        earlier = (time for time in timeline.completion if time < timeline.cleans[-1])
+        archivable = min(archivable, max(earlier, default=""))
     retention = Retention(
         oldest,
         [state for state in before.expired if state > oldest],
         *floor,
-        max(before.archived, _archivable(slots, timeline, head, remaining, pending)),
+        max(before.archived, archivable),
         before.horizon_ms,
     )
     return Plan(retention, garbage, _earliest_instant(points, ledger.steps, retention))

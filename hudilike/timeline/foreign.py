@@ -1,6 +1,7 @@
 """The state of a table that another program wrote, from Hudi's timeline and metadata table."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
@@ -31,6 +32,8 @@ from hudilike.timeline.history import Commit
 
 COMMIT_ACTIONS = ("commit", "deltacommit", "replacecommit")
 
+# Version 0.1 cut a long folder name short, and ended it in a digest.
+_CUT = re.compile("%7E[0-9a-f]{32}")
 _MERGE_MODES = ("EVENT_TIME_ORDERING", "COMMIT_TIME_ORDERING")
 
 
@@ -42,6 +45,7 @@ class HudiTimeline:
     completion: dict[str, str]  # of every completed instant
     pending: set[str]
     savepoints: list[paths.InstantName]  # each has the time of the commit that it keeps
+    cleans: list[str]  # the times of the completed ones
 
     @classmethod
     def read(cls, storage: Storage, root: str = "") -> "HudiTimeline":
@@ -56,7 +60,8 @@ class HudiTimeline:
         completion = {instant.time: instant.completed for instant in done}
         commits = [instant for instant in done if instant.action in COMMIT_ACTIONS]
         pending = {instant.time for instant in found} - set(completion)
-        return cls(commits, completion, pending, savepoints)
+        cleans = [instant.time for instant in done if instant.action == "clean"]
+        return cls(commits, completion, pending, savepoints, cleans)
 
     def committed(self, times: Iterable[str]) -> set[str]:
         """Those that completed. What is older than the timeline was archived."""
@@ -303,7 +308,7 @@ def _partition_bounds(
     folders = partition.split("/")
     bounds: dict[str, pa.Scalar] = {}
     plain = properties.get("hoodie.table.keygenerator.type") in ("SIMPLE", "COMPLEX")
-    if not plain or len(folders) != len(definition.partition_by):
+    if not plain or len(folders) != len(definition.partition_by) or _CUT.search(partition):
         return {}
     for field, text in zip(definition.partition_by, folders, strict=True):
         if properties.get("hoodie.datasource.write.hive_style_partitioning") == "true":

@@ -16,6 +16,7 @@ from hudilike.metadata.snapshot import Snapshot
 from hudilike.storage import Storage
 from hudilike.timeline.archive import was_archived
 from hudilike.timeline.foreign import COMMIT_ACTIONS
+from hudilike.timeline.markers import marked_paths
 from hudilike.timeline.slots import Slots
 
 
@@ -82,6 +83,17 @@ def refusal(storage: Storage, change: str) -> UnsupportedError:
     )
 
 
+def adopted_instants(storage: Storage, head: Snapshot) -> tuple[str, ...]:
+    """All that a table was adopted with. Format 1 lists only the commits among them."""
+    earlier = (
+        instant.time
+        for instant in _latest_states(storage.names(paths.TIMELINE))
+        if "" < instant.completed <= head.retention.floor_time
+        and not hudi_records.is_own_file(storage.read(f"{paths.TIMELINE}/{instant.name}"))
+    )
+    return tuple(sorted({*head.definition.adopted_commits, *earlier}))
+
+
 def _latest_states(names: Collection[str]) -> list[InstantName]:
     """Each instant's completed file, or else a pending one."""
     completed = {name.partition("_")[0] for name in names if "_" in name}
@@ -96,7 +108,7 @@ def _is_marked_as_ours(storage: Storage, head: Snapshot, instant: InstantName) -
     if instant.completed and instant.action in COMMIT_ACTIONS and not is_forgotten:
         return False
     if instant.completed and is_forgotten and head.definition.format_version == 1:
-        return True  # Format 1 lists only the commits among an adopted table's instants.
+        return True  # It may have been adopted; see `adopted_instants`.
     with suppress(FileNotFoundError):
         if hudi_records.is_own_file(storage.read(f"{paths.TIMELINE}/{instant.name}")):
             return True
@@ -104,6 +116,9 @@ def _is_marked_as_ours(storage: Storage, head: Snapshot, instant: InstantName) -
     with suppress(FileNotFoundError):
         if not instant.completed and storage.read(paths.heartbeat(instant.time)):
             return True
+    # Version 0.1 showed an instant before its slot, and a power cut may have taken its heartbeat.
+    if not instant.completed and marked_paths(storage, instant.time):
+        return True
     # A writer that was paused while it published may have brought back an archived instant.
     return instant.time <= head.retention.archived and was_archived(storage, instant.time)
 

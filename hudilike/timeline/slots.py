@@ -177,7 +177,9 @@ class Slots:
         """Start over, since storage no longer has the history that was seen."""
         snapshot = load_snapshot(self.storage)
         if snapshot is None or snapshot.definition.id != self._snapshot.definition.id:
-            raise TableNotFoundError(f"the table that was opened at {self.storage.uri} is gone")
+            raise TableNotFoundError(
+                f"the table that was opened at {self.storage.uri} is gone, or was adopted anew"
+            )
         self._snapshot, self._recent = snapshot, {}
         return snapshot
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import date
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from hudilike import Table, UnavailableError, UnsupportedError
@@ -156,6 +157,45 @@ def test_a_table_of_the_first_release_is_released_and_adopted(name, tmp_path):
     Table.open(saved.path).release()
     assert not list(saved.path.glob(".hoodie/.hoodie.properties.crc"))
     golden.assert_same(Table.adopt(saved.path).scan().to_arrow(), saved.rows)
+
+
+def test_partition_values_that_spark_misreads_are_named_and_still_found(tmp_path, caplog):
+    saved = golden.unpack("partition_values", tmp_path)
+    table = Table.open(saved.path)
+    table.release()
+    assert "Spark misreads" in caplog.text
+    (column,) = table.partition_by
+    for value in saved.rows[column].drop_null():
+        where = pc.field(column) == value
+        golden.assert_same(table.scan(where=where).to_arrow(), saved.rows.filter(where))
+
+
+def test_an_upgrade_remembers_the_cleans_that_a_table_was_adopted_with(tmp_path):
+    saved = golden.unpack("adopted", tmp_path)
+    clean = saved.path / paths.completed("20200101000000000", "20200101000000001", "clean")
+    clean.write_bytes(b"Spark's")
+    Table.open(saved.path).upgrade()
+    golden.assert_same(Table.open(saved.path).scan().to_arrow(), saved.rows)
+
+
+def test_a_write_of_the_first_release_that_lost_its_heartbeat_is_rolled_back(tmp_path):
+    saved = golden.unpack("crashed", tmp_path)
+    shutil.rmtree(saved.path / paths.HEARTBEATS)
+    table = Table.open(saved.path)
+    assert table.repair().ok
+    assert table.upsert(saved.rows).instant
+
+
+def test_the_first_release_understands_a_clean_that_only_archives(tmp_path):
+    saved = golden.unpack("checkpoints", tmp_path)
+    table = Table.open(saved.path)
+    table.configure(retain_min_commits=1000)
+    for number in range(35):
+        table.upsert([], checkpoint=("filler", number))
+    assert not table.clean().files
+    assert list(saved.path.glob(".hoodie/timeline/history/*.parquet"))
+    code = "import sys, hudilike; print(hudilike.Table.open(sys.argv[1]).verify().problems)"
+    assert run_released(code, saved.path).stdout == "()\n"
 
 
 @pytest.mark.parametrize("change", ["create", "upgrade", "release"])

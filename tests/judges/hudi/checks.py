@@ -2,6 +2,7 @@
 
 import datetime as dt
 from decimal import Decimal
+from fractions import Fraction
 
 import pytest
 
@@ -38,8 +39,9 @@ def plain(value):
             return (dt.datetime.combine(dt.date.min, value) - dt.datetime.min) // MICROSECOND
         case dt.timedelta():
             return value // MICROSECOND
-        case Decimal() if value == value.to_integral_value():
-            return int(value)
+        case Decimal():
+            exact = Fraction(value)
+            return exact.numerator if exact.denominator == 1 else exact
     return value
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 from hudilike import Commit, Table
+from hudilike.format.layout import avro_names
 from tests.checks import DELETED, Model
 from tests.crashes.faults import Worker, watched
 from tests.judges.hudi.checks import assert_rows, incremental, newest_version, releases
@@ -160,6 +161,21 @@ class History:
     def check_snapshot(self):
         assert_rows(self.spark.read(self.path), self.model.rows.values(), self.schema().names)
 
+    def check_past(self, past):
+        columns, instant = past.columns, past.commit.instant
+        if not list(self.path.glob(f".hoodie/timeline/{instant}*")):
+            # Hudi reads an archived state with the latest schema, which a restore may have undone.
+            columns = [n for n in columns if self.columns.get(n) in (columns[n], WIDE.get(n, ""))]
+        names = ["id", "seq", "region", *columns]
+        query = f"SELECT `{'`, `'.join(avro_names(names))}` FROM t"
+        try:
+            found = self.spark.read(self.path, query, {"as.of.instant": instant})
+        except SparkError as error:
+            if past in self.kept() or "Cleaner cleaned up" not in str(error):
+                raise
+        else:
+            assert_rows(found, past.model.rows.values(), names)
+
     def check(self):
         self.check_snapshot()
         rows = self.model.rows
@@ -168,13 +184,7 @@ class History:
             assert_rows(found, filter(FILTERS[where], rows.values()))
 
         for past in (self.random.choice(self.states), self.random.choice(self.kept())):
-            try:
-                found = self.spark.read(self.path, options={"as.of.instant": past.commit.instant})
-            except SparkError as error:
-                if past in self.kept() or "Cleaner cleaned up" not in str(error):
-                    raise
-            else:
-                assert_rows(found, past.model.rows.values(), ["id", "seq", "region", *past.columns])
+            self.check_past(past)
 
         number = self.states.index(past)
         changed = [rows[key] for key, state in self.states[-1].written.items() if state > number]
@@ -199,4 +209,4 @@ class History:
 @pytest.mark.parametrize("number", range(SEEDS))
 def test_a_random_history_agrees_with_spark(spark, path, number):
     seed = number * len(HUDI_VERSIONS) + HUDI_VERSIONS.index(spark.version)
-    History(spark, path, seed, 8 if number == 3 else newest_version(spark)).run()
+    History(spark, path, seed, 8 if number % 4 == 3 else newest_version(spark)).run()

@@ -123,7 +123,7 @@ REFUSALS = re.compile(
     "|not a required field|already an ancestor|unknown WAP ID|Cannot (migrate|snapshot) a table"
     "|Cannot rename Hadoop|does not start with file:|already an Iceberg table"
     "|not registered: system.migrate|does not support add_files_from_table"
-    "|not support partitioned tables|Numbers of partition columns"
+    "|cannot relocate metadata|not support partitioned tables|Numbers of partition columns"
 )
 
 
