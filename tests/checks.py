@@ -1,7 +1,7 @@
 """A dict model of a table, and the check of a real one against it through every reader."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import time, timedelta
 from pathlib import Path
 
 import pyarrow as pa
@@ -109,9 +109,16 @@ def check(table, expected):
     assert in_order(table.scan().to_arrow().to_pylist()) == expected
     assert table.scan().count() == len(expected)
     stored = avro_names(columns)
-    expected = in_order(dict(zip(stored, row.values(), strict=True)) for row in expected)
+    expected = in_order(
+        dict(zip(stored, map(_as_stored, row.values()), strict=True)) for row in expected
+    )
     assert in_order(hudi_rows(path, stored)) == expected
     assert in_order(rows_by_hudi_files(path).select(stored).to_pylist()) == expected
+
+
+def _as_stored(value):
+    """Other readers see a time of day as microseconds."""
+    return pa.scalar(value).value if isinstance(value, time) else value
 
 
 def files_of(path):

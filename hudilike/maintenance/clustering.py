@@ -11,14 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from hudilike.errors import InvalidInputError
-from hudilike.format import paths
 from hudilike.metadata.definition import Definition
 from hudilike.metadata.files import DataFile, FileSlice, file_slices, file_table
 from hudilike.metadata.slot import Change, Operation, PlannedSlice, Slot
 from hudilike.metadata.snapshot import Snapshot
 from hudilike.read.slices import SliceReader
 from hudilike.runtime import CORES, Runtime, Sizes, run_in_order
-from hudilike.storage import Storage
 from hudilike.timeline.commit import Attempt, Committer, ConflictError
 from hudilike.timeline.history import Commit, commit_of
 from hudilike.timeline.publish import REPLACE_COMMIT
@@ -65,7 +63,7 @@ def cluster_quiet(
             # One hold for both, or two workers could each give way to the other.
             with committer.locked():
                 attempt = stack.enter_context(committer.attempt(REPLACE_COMMIT))
-                if _has_rival(runtime.storage, attempt):
+                if _has_rival(committer, attempt):
                     break
             bins = _quiet_bins(attempt.snapshot, began, runtime.sizes, budget_bytes)
             # With no lock, a rival may have finished since the snapshot.
@@ -74,10 +72,10 @@ def cluster_quiet(
     return Commit(None, str(Operation.CLUSTER), None)
 
 
-def _has_rival(storage: Storage, attempt: Attempt) -> bool:
+def _has_rival(committer: Committer, attempt: Attempt) -> bool:
     """Whether another clustering, an overwrite or a restore is under way."""
-    others = set(filter(paths.is_instant, storage.names(paths.HEARTBEATS))) - {attempt.instant}
-    return any(storage.exists(paths.requested(instant, REPLACE_COMMIT)) for instant in others)
+    actions = committer.heartbeats.actions()
+    return any(actions[other] == REPLACE_COMMIT for other in actions.keys() - {attempt.instant})
 
 
 def _quiet_bins(snapshot: Snapshot, began: str, sizes: Sizes, budget_bytes: int) -> list[_Bin]:

@@ -53,10 +53,8 @@ def release(runtime: Runtime, committer: Committer) -> Commit:
                 "commits would be invisible; release it after "
                 f"{instants.to_datetime(head.time):%Y-%m-%d %H:%M:%S} UTC"
             )
-        beating = filter(paths.is_instant, storage.names(paths.HEARTBEATS))
-        if others := {*beating, *head.compactions, *HudiTimeline.read(storage).pending} - {
-            attempt.instant
-        }:
+        pending = HudiTimeline.read(storage).pending
+        if others := pending.union(committer.heartbeats.actions()) - {attempt.instant}:
             raise UnavailableError(
                 f"instant {min(others)} of {storage.uri} is under way; stop the table's writers "
                 "and compactors, and try again"

@@ -127,8 +127,7 @@ class Committer:
         instant that no slot has is another program's.
         """
         with self.locked():
-            attempt = self._reserve()
-        attempt.action = action
+            attempt = self._reserve(action)
         try:
             yield attempt
         finally:
@@ -141,11 +140,11 @@ class Committer:
             finally:
                 self.heartbeats.stop(attempt.instant)
 
-    def _reserve(self) -> Attempt:
+    def _reserve(self, action: str | None) -> Attempt:
         instant = self.slots.seen.time
         for _ in range(MAX_RACES):
             instant = instants.next_after(instant, self._runtime.clock.now_ms())
-            if not self.heartbeats.start(instant):
+            if not self.heartbeats.start(instant, action):
                 continue
             # The snapshot comes second, so it shows whether the time was used and released.
             try:
@@ -154,7 +153,7 @@ class Committer:
                 self._drop_heartbeat(instant)
                 raise
             if snapshot.time < instant:
-                return Attempt(instant, snapshot)
+                return Attempt(instant, snapshot, action)
             self._drop_heartbeat(instant)
             instant = snapshot.time
         raise UnavailableError("other writers took every instant time that was tried")

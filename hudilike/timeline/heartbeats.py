@@ -24,15 +24,15 @@ class Heartbeats:
         self._id = runtime.new_id().hex
         self._beating: dict[str, Callable[[], None]] = {}
 
-    def start(self, instant: str) -> bool:
-        """Claim an instant time, unless someone else has it."""
-        path, owner = paths.heartbeat(instant), self._owner()
-        if instant in self._beating or not self._storage.create(path, owner, durable=False):
+    def start(self, instant: str, action: str | None) -> bool:
+        """Claim an instant time for an action, unless someone else has it."""
+        path, text = paths.heartbeat(instant), f"{self._owner()}\n{action or ''}".encode()
+        if instant in self._beating or not self._storage.create(path, text, durable=False):
             return False
 
         def beat() -> None:
             with suppress(OSError):
-                self._storage.replace(path, owner)
+                self._storage.replace(path, text)
 
         self._beating[instant] = self._runtime.clock.every(INTERVAL_S, beat)
         return True
@@ -55,13 +55,24 @@ class Heartbeats:
             and (now_ms - times.get(instant, 0) > EXPIRY_MS or self._is_orphaned(instant))
         ]
 
-    def _owner(self) -> bytes:
-        return f"{self._runtime.processes.own_id()} {self._id}\n".encode()
+    def actions(self) -> dict[str, str]:
+        """What each instant that has a heartbeat will complete as, if it says."""
+        instants = filter(paths.is_instant, self._storage.names(paths.HEARTBEATS))
+        return {instant: self._read(instant)[1] for instant in instants}
+
+    def _owner(self) -> str:
+        return f"{self._runtime.processes.own_id()} {self._id}"
+
+    def _read(self, instant: str) -> tuple[str, str]:
+        """A heartbeat's owner and action."""
+        try:
+            data = self._storage.read(paths.heartbeat(instant))
+        except FileNotFoundError:
+            return "", ""
+        owner, _, action = data.decode(errors="replace").partition("\n")
+        return owner, action
 
     def _is_orphaned(self, instant: str) -> bool:
-        try:
-            owner = self._storage.read(paths.heartbeat(instant))
-        except FileNotFoundError:
-            return False
-        process, whole, _ = owner.decode(errors="replace").partition(" ")
+        owner = self._read(instant)[0]
+        process, whole, _ = owner.partition(" ")
         return owner == self._owner() or bool(whole and self._runtime.processes.is_dead(process))

@@ -23,6 +23,13 @@ def noted(rows, note):
     return rows.set_column(rows.column_names.index("note"), "note", notes)
 
 
+def moved(rows):
+    """Replace the partition values that an upsert refuses, as the changelog says to."""
+    refused = pc.is_in(rows["region"], pa.array(["", "__HIVE_DEFAULT_PARTITION__", "x" * 300]))
+    regions = pc.if_else(refused, "other", rows["region"])
+    return rows.set_column(rows.column_names.index("region"), "region", regions)
+
+
 def check_past(table, golden):
     for state in golden.states:
         assert_same(rows_of(table, as_of=state.commit.instant), state.rows)
@@ -77,6 +84,8 @@ def test_a_table_has_its_history_and_changes(name, tmp_path):
 def test_a_table_takes_a_write_a_compaction_and_a_clean(name, tmp_path):
     golden = unpack(name, tmp_path)
     deleted, kept, updated = golden.rows[:1], golden.rows[1:2], noted(golden.rows[2:], "new")
+    if name == "partition_values":
+        golden, updated = replace(golden, late=moved(golden.late)), moved(updated)
     expected = pa.concat_tables([kept, updated])
     with Table.open(golden.path) as table:
         assert table.upsert(golden.late).skipped == len(golden.late)

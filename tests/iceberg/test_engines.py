@@ -12,6 +12,7 @@ from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.table import Table as IcebergTable
 
 from hudilike import Table
+from hudilike.iceberg import metadata
 from hudilike.iceberg.folder import FORMAT_KEY, HINT_CHECKSUM, ROOT
 from hudilike.table import iceberg_view
 from tests import golden
@@ -118,9 +119,15 @@ def append_by_path(view, name):
     file.with_name("version-hint.text").write_text("4")
 
 
+def test_an_engine_cannot_commit_by_path(path):
+    with pytest.raises(ValueError, match="read-only"):
+        append_by_path(iceberg_view(with_logs(path)), "v2.metadata.json")
+
+
 @pytest.mark.parametrize("name", ["v4.metadata.json", "v4.gz.metadata.json"])
 @pytest.mark.parametrize("mend", [iceberg_view, Table.clean, Table.repair])
-def test_a_commit_by_path_is_undone(path, duckdb, caplog, name, mend):
+def test_a_commit_by_path_is_undone(path, duckdb, caplog, monkeypatch, name, mend):
+    monkeypatch.delitem(metadata._PROPERTIES, "write.metadata.path")
     table, states = with_history(path)
     append_by_path(iceberg_view(table), name)
     put(path, [HINT_CHECKSUM])

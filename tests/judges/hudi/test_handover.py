@@ -108,9 +108,9 @@ def test_a_table_goes_to_spark_and_back_three_times(spark, path):
     assert table.verify().problems == ()
 
 
-@releases("1.1.1")
+@releases()
 def test_a_write_that_spark_began_before_our_commit_is_never_lost(spark, path, tmp_path):
-    table = create(path)
+    table = create(path, table_version=newest_version(spark))
     table.upsert([up(1, 1)])
     # Spark writes to a copy, whose files then arrive in the table in two steps.
     copy = shutil.copytree(path, tmp_path / "copy" / path.name)
