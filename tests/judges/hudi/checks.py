@@ -1,8 +1,7 @@
 """Comparing what Spark reads with expected rows, in the forms that the manual states."""
 
 import datetime as dt
-from decimal import Decimal
-from fractions import Fraction
+from decimal import Context, Decimal
 
 import pytest
 
@@ -40,8 +39,7 @@ def plain(value):
         case dt.timedelta():
             return value // MICROSECOND
         case Decimal():
-            exact = Fraction(value)
-            return exact.numerator if exact.denominator == 1 else exact
+            return int(value) if value == int(value) else value.normalize(Context(prec=38))
     return value
 
 
