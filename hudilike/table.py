@@ -249,10 +249,11 @@ class Table:
 
     def history(self) -> list[Commit]:
         """The commits that can still be read, in the order in which they completed."""
-        if self._latest().definition.is_foreign:
-            with storage_errors():
+        slots = self._slots
+        with storage_errors():
+            if self._definition.is_foreign or self._latest().definition.is_foreign:
                 return foreign_history(self._runtime.storage)
-        return self._in_history(History.commits)
+            return slots.reading(lambda: History(slots, slots.seen).commits())
 
     def checkpoint(self, source: str) -> Any:
         """The position last committed for a source, or None."""

@@ -20,6 +20,10 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([__name__, "pytest", "pandas", "pyarrow.dataset", "kazoo.client"])
 
 
+class Crash(BaseException):
+    """Ends a call as a dying process would, past every `except Exception`."""
+
+
 class Watched:
     """Local storage that calls `before(method, path)` ahead of each of its calls."""
 

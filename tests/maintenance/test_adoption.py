@@ -34,7 +34,7 @@ from tests.checks import (
     rows_of,
     up,
 )
-from tests.crashes.faults import Watched
+from tests.crashes.faults import Crash, Watched
 
 ELIGIBLE = [
     "cow/v8_nonpartitioned",
@@ -432,10 +432,6 @@ def test_our_own_table_keeps_its_declared_columns_and_row_ids_when_adopted(path)
     table.upsert(later)
     check(table, [*later, rows[1], rows[2], rows[6] | {"seq": 2}])
     assert table.verify().problems == ()
-
-
-class Crash(BaseException):
-    pass
 
 
 def crashes(path, calls):

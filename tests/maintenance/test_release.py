@@ -26,7 +26,7 @@ from tests.checks import (
     rows_of,
     up,
 )
-from tests.crashes.faults import once, watched
+from tests.crashes.faults import Crash, once, watched
 from tests.golden.release import run_released
 
 ROWS = [up(1, 2, "b"), up(3, 1)]
@@ -108,10 +108,6 @@ def test_a_release_is_refused_until_the_clock_has_passed_the_timeline(path):
     with pytest.raises(UnavailableError, match="ahead of the clock"):
         Table.open(path).release()
     assert ahead.release().instant
-
-
-class Crash(BaseException):
-    pass
 
 
 @pytest.mark.parametrize("then", [Table.adopt, lambda path: Table.open(path).release()])
