@@ -25,7 +25,9 @@ def ranks(arrays: Sequence[pa.Array]) -> list[Ints]:
 
 def stable_order(codes: Ints) -> Ints:
     """Return a stable sort order. The codes are narrowed, so that NumPy uses a radix sort."""
-    return np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")
+    if not (highest := codes.max(initial=0)):
+        return np.arange(len(codes))
+    return np.argsort(codes.astype(np.min_scalar_type(highest)), kind="stable")
 
 
 def highest_before(values: Ints, runs: Ints) -> Ints:

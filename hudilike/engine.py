@@ -172,7 +172,7 @@ class Engine:
     ) -> SpooledBatch:
         """Spool a caller's data, to be written next."""
         # The transaction will look for a newer schema anyway, so a few rows spare a round trip.
-        if executor is None and not self.runtime.storage.folder and is_few_rows(data):
+        if executor is None and is_few_rows(data):
             self.require_writable()
             with suppress(InvalidInputError):
                 return SpooledBatch(data, self.seen.metadata, self.runtime, deletes=deletes)

@@ -11,6 +11,7 @@ from pyarrow import types
 from hudilike.batch.errors import CastError, convert_chunks, refusing, within_value
 from hudilike.batch.parse import all_true, parse, truncates, zone_cast_error
 from hudilike.errors import InvalidInputError
+from hudilike.format.meta_columns import DELETED
 from hudilike.schema import (
     children,
     input_schema,
@@ -291,12 +292,15 @@ def cast_table(table: pa.Table, schema: pa.Schema, first_row: int = 0) -> pa.Tab
         if field.name not in found:
             columns.append(absent(field.type))
             continue
+        column = table.column(found[field.name])
         try:
-            column = table.column(found[field.name])
-            columns.append(convert_chunks(cast_array, column, field.type, field.name, first_row))
+            if column.type != field.type or _needs_checks(field.type):
+                column = convert_chunks(cast_array, column, field.type, field.name, first_row)
+            columns.append(column)
         except InvalidInputError as error:
             errors.append(error)
     if errors:
         raise min(errors, key=lambda error: error.row or 0)
-    columns[-1] = columns[-1].fill_null(False)
+    is_marked = DELETED in found
+    columns[-1] = columns[-1].fill_null(False) if is_marked else pa.repeat(False, len(table))
     return pa.Table.from_arrays(columns, schema=wanted)

@@ -3,7 +3,7 @@
 import json
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from hudilike.errors import CorruptTableError, UnsupportedError
 from hudilike.format.avro.buffers import Bytes, Longs, from_numpy, offsets_of, windows
 from hudilike.format.avro.decode import Cursor, decode_records
-from hudilike.format.avro.encode import BATCH_ROWS, encode_records
+from hudilike.format.avro.encode import encode_records
 from hudilike.format.avro.schema import parse, to_arrow
 
 # Spark refuses old dates and timestamps in a Parquet file unless its footer has this entry, which
@@ -132,33 +132,39 @@ def decode_blocks(data: bytes) -> list[Block]:
     return blocks
 
 
+@dataclass(frozen=True)
+class AvroRecords:
+    """Encoded records end to end, each preceded by its length."""
+
+    offsets: Longs
+    data: Bytes
+
+    @classmethod
+    def encode(cls, rows: pa.Table) -> "AvroRecords":
+        # Filling the lengths in afterwards spares a second pass over all bytes.
+        records = encode_records(rows, margin=_INT.size)
+        offsets, data = offsets_of(records), np.frombuffer(records.buffers()[2], np.uint8)
+        windows(data, ">i4")[offsets[:-1]] = offsets[1:] - offsets[:-1] - _INT.size
+        return cls(offsets, data)
+
+
 def avro_blocks(
-    instant: str, schema_json: str, table: pa.Table, sizes: Sequence[int]
+    instant: str, schema_json: str, records: Iterable[AvroRecords], sizes: Sequence[int]
 ) -> Iterator[bytes]:
-    """Yield an encoded data block for each run of `sizes` rows, or no bytes for an empty run."""
+    """Yield a data block for each run of `sizes` records, or no bytes for an empty run."""
     head = _head(BlockType.AVRO_DATA, _header(instant, schema_json))
-    batches, offsets, at = _sized_records(table), np.zeros(1, np.int64), 0
+    batches, at, end = iter(records), 0, 0
     for size in sizes:
         content: list[bytes | memoryview] = [_INT.pack(_CONTENT_VERSION), _INT.pack(size)]
         left = size
         while left:
-            if at == len(offsets) - 1:
-                (offsets, data), at = next(batches), 0
-            taken = min(left, len(offsets) - 1 - at)
-            content.append(data.data[offsets[at] : offsets[at + taken]])
+            if at == end:
+                batch = next(batches)
+                at, end = 0, len(batch.offsets) - 1
+            taken = min(left, end - at)
+            content.append(batch.data.data[batch.offsets[at] : batch.offsets[at + taken]])
             at, left = at + taken, left - taken
         yield _frame(head, content) if size else b""
-
-
-def _sized_records(table: pa.Table) -> Iterator[tuple[Longs, Bytes]]:
-    """Yield the offsets and bytes of batches of records, each record preceded by its length."""
-    for start in range(0, len(table), BATCH_ROWS):
-        rows = table[start : start + BATCH_ROWS]
-        # Filling the lengths in afterwards spares a second pass over all bytes.
-        records = encode_records(rows, margin=_INT.size)
-        offsets, data = offsets_of(records), np.frombuffer(records.buffers()[2], np.uint8)
-        windows(data, ">i4")[offsets[:-1]] = np.diff(offsets) - _INT.size
-        yield offsets, data
 
 
 def parquet_block(instant: str, schema_json: str, table: pa.Table) -> Block:

@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from hudilike.arrays import Ints
+from hudilike.format.thrift import parse_struct, read_int
 
 _MAGIC = b"HUDILIKE-PAGES-1"
 _ENTRY = np.dtype([("end", "<u8"), ("rows", "<u4"), ("checksum", "<u4")])
@@ -21,8 +21,6 @@ _ENTRY = np.dtype([("end", "<u8"), ("rows", "<u4"), ("checksum", "<u4")])
 _DATA_PAGE, _DICTIONARY_PAGE = 0, 2
 # Field numbers in Parquet's PageHeader, and in the DataPageHeader inside it.
 _TYPE, _COMPRESSED_SIZE, _DATA_HEADER, _VALUES = 1, 3, 5, 1
-# Types of Thrift's compact protocol. A page header's other types are all varints.
-_LAST_BOOLEAN, _BINARY, _STRUCT = 2, 8, 12
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,13 @@ class Pages:
         """
         ends, counts, at = [0], [0], 0
         while counts[-1] < until:
-            header, body = _struct(chunk, at)
-            at = body + header[_COMPRESSED_SIZE]
-            if header[_TYPE] == _DICTIONARY_PAGE:
+            header, body = parse_struct(chunk, at)
+            at = body + read_int(chunk, header[_COMPRESSED_SIZE])
+            if (kind := read_int(chunk, header[_TYPE])) == _DICTIONARY_PAGE:
                 ends[0] = at
-            elif header[_TYPE] != _DATA_PAGE:
+            elif kind != _DATA_PAGE:
                 break
-            elif values := header[_DATA_HEADER][_VALUES]:
+            elif values := read_int(chunk, header[_DATA_HEADER][_VALUES]):
                 if counts[-1] + values == rows:
                     break
                 ends.append(at)
@@ -105,23 +103,3 @@ class PageTable:
     def pages(self, chunk: int) -> Pages:
         entries = self._entries[self._firsts[chunk] : self._firsts[chunk + 1]]
         return Pages(*zip(*entries.tolist(), strict=True))
-
-
-def _struct(data: memoryview, at: int) -> tuple[dict[int, Any], int]:
-    """Parse a Thrift struct with no lists. Return its fields by number, and its end offset."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while head := data[at]:
-        number, kind, at = number + (head >> 4), head & 15, at + 1
-        if kind == _STRUCT:
-            fields[number], at = _struct(data, at)
-        elif kind > _LAST_BOOLEAN:
-            value = shift = 0
-            while data[at] & 0x80:
-                value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
-            value, at = value | data[at] << shift, at + 1
-            if kind == _BINARY:
-                at += value
-            else:
-                fields[number] = value >> 1 ^ -(value & 1)
-    return fields, at + 1

@@ -1,7 +1,6 @@
 """This module reads columns and rows from Parquet base files, and verifies their checksums."""
 
 import base64
-import io
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +15,7 @@ import pyarrow.parquet as pq
 from hudilike.batch import cast_array, shared_nulls
 from hudilike.errors import CorruptTableError
 from hudilike.format import row_ids
-from hudilike.format.meta_columns import COMMIT_TIME, DELETED, FILE_NAME, PARTITION_PATH
-from hudilike.format.pages import Pages, PageTable, encode_page_table, select_pages
+from hudilike.format.pages import Pages, PageTable, select_pages
 from hudilike.format.row_ids import RowIds
 from hudilike.memory import release_if_tight
 from hudilike.read.prefetch import ByteRange, coalesce, fetch
@@ -31,13 +29,9 @@ ROW_IDS_KEY = "hudilike.row.ids"
 CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 # A file ends with the length of its metadata, and four magic bytes.
-_TAIL_BYTES = 8
+TAIL_BYTES = 8
 # An external file's footer has an unknown size. Hudi's often hold a Bloom filter of 430 KB.
 _GUESSED_FOOTER_BYTES = 512 << 10
-# A smaller file gets no page table, since reading whole chunks of it costs little.
-_PAGED_FILE_BYTES = 128 << 10
-# No look-up reads these columns, so a write need not find their pages.
-_UNPAGED = (COMMIT_TIME, PARTITION_PATH, FILE_NAME, DELETED)
 # An oversized file is read in pieces of this size, and decoded in batches of this size on average.
 _STREAM_BYTES, _BATCH_BYTES = 8 << 20, 2 << 20
 _MISMATCH = "it does not match the checksum recorded at its commit"
@@ -72,7 +66,7 @@ class BaseFile:
             footer = storage.read(file.path, file.size - file.footer_size)
             check(footer, file)
             metadata = pq.read_metadata(pa.BufferReader(footer))
-            page_table = PageTable.decode(footer[: -metadata.serialized_size - _TAIL_BYTES])
+            page_table = PageTable.decode(footer[: -metadata.serialized_size - TAIL_BYTES])
             return cls(storage, file.path, metadata, file.chunk_checksums, page_table)
 
     def on(self, storage: Storage) -> "BaseFile":
@@ -217,7 +211,7 @@ class BaseFile:
 
     @cached_property
     def _leaves(self) -> list[list[str]]:
-        return _leaf_paths(self.metadata)
+        return leaf_paths(self.metadata)
 
     @cached_property
     def _checksums(self) -> np.ndarray:
@@ -230,7 +224,7 @@ class BaseFile:
         return [leaf for leaf, path in enumerate(self._leaves) if path[0] in names]
 
     def _range(self, row_group: int, leaf: int) -> ByteRange:
-        span = _chunk_span(self.metadata, row_group, leaf)
+        span = chunk_span(self.metadata, row_group, leaf)
         return ByteRange(self.path, span.start, span.stop)
 
     def _read_ranges(self, wanted: Sequence[ByteRange]) -> list[memoryview]:
@@ -337,55 +331,14 @@ def _fetcher(parts: _Chunks) -> Callable[[int, int], memoryview]:
     return cut
 
 
-@dataclass(frozen=True)
-class SealedFile:
-    """A base file with its page table, and what its commit record says about its bytes."""
-
-    data: memoryview
-    # The footer counts from the start of the page table, so that its checksum covers both.
-    footer_size: int
-    chunk_checksums: bytes
-
-
-def seal(file: io.BytesIO, metadata: pq.FileMetaData) -> SealedFile:
-    """Compute the checksums of a Parquet file, and insert its page table before the footer."""
-    with file.getbuffer() as data:
-        chunks = _find_pages(data, metadata)
-        body_size = len(data) - metadata.serialized_size - _TAIL_BYTES
-        is_paged, footer = _is_paged(data, metadata), bytes(data[body_size:])
-    if is_paged:
-        file.seek(body_size)
-        file.write(encode_page_table(chunks) + footer)
-    checksums = np.array([pages.checksums[-1] for pages in chunks], "<u4").tobytes()
-    # `getvalue` copies nothing, as long as no view of the file is open.
-    sealed = memoryview(file.getvalue())
-    return SealedFile(sealed, len(sealed) - body_size, checksums)
-
-
-def _is_paged(data: memoryview, metadata: pq.FileMetaData) -> bool:
-    return bool(len(data) >= _PAGED_FILE_BYTES and metadata.num_rows)
-
-
-def _find_pages(data: memoryview, metadata: pq.FileMetaData) -> list[Pages]:
-    is_paged = _is_paged(data, metadata)
-    leaves, chunks = _leaf_paths(metadata), []
-    for group in range(metadata.num_row_groups):
-        rows = metadata.row_group(group).num_rows
-        for leaf, path in enumerate(leaves):
-            chunk = data[_chunk_span(metadata, group, leaf)]
-            until = rows if is_paged and len(path) == 1 and path[0] not in _UNPAGED else 0
-            chunks.append(Pages.find(chunk, rows, until).with_checksums(chunk))
-    return chunks
-
-
-def _leaf_paths(metadata: pq.FileMetaData) -> list[list[str]]:
+def leaf_paths(metadata: pq.FileMetaData) -> list[list[str]]:
     """Return the names that lead to each leaf column. A flat column has only its own."""
     reader = pq.ParquetReader()
     reader.open(pa.BufferReader(b""), metadata=metadata)
     return list(reader.column_paths)
 
 
-def _chunk_span(metadata: pq.FileMetaData, group: int, column: int) -> slice:
+def chunk_span(metadata: pq.FileMetaData, group: int, column: int) -> slice:
     chunk = metadata.row_group(group).column(column)
     start = chunk.dictionary_page_offset or chunk.data_page_offset
     return slice(start, start + chunk.total_compressed_size)

@@ -167,4 +167,5 @@ def _record_type(schema_json: str) -> RecordType:
 def _encode(key: str, sizes: Mapping[str, int], *, deleted: bool = False) -> bytes:
     entries: Json = {name: {"size": size, "isDeleted": deleted} for name, size in sizes.items()}
     kind = _PARTITION_LIST if key == _ALL_PARTITIONS else _FILE_LIST
-    return METADATA_RECORD.to_datum({"key": "", "type": kind, "filesystemMetadata": entries})
+    record = {"key": "", "type": kind, "filesystemMetadata": ("map", entries)}
+    return METADATA_RECORD.to_datum(record)

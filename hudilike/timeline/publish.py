@@ -338,7 +338,8 @@ def _encode_commit(
         stat = _write_stat(file, inputs.get((file.partition, file.file_id)))
         stats.setdefault(file.partition, []).append(stat)
     record: Json = {
-        "partitionToWriteStats": stats,
+        # Naming the union's branch spares fastavro a validation of every entry.
+        "partitionToWriteStats": ("map", stats),
         "compacted": operation == "COMPACT",
         "extraMetadata": extra,
         "operationType": operation,

@@ -5,6 +5,7 @@ Zone maps are stored as extra columns of the file table.
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -75,16 +76,18 @@ def zone_map_of_parquet(footer: pq.FileMetaData, metadata: TableMetadata) -> Zon
     """Take a zone map from the statistics of our own base file, which spares reading its rows."""
     leaves = leaves_of(footer)
     row_groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
-    rows = pa.array([row_group.num_rows for row_group in row_groups], pa.int64())
+    rows = [row_group.num_rows for row_group in row_groups]
 
     def bounds(field: pa.Field) -> Bounds:
-        low, high, nulls = statistics(row_groups, leaves[field.name], field.type)
+        lows, highs, nulls = _statistics(row_groups, leaves[field.name], field.type)
         # Parquet has no bounds for very long text, and no statistics for a column with NaN.
-        if pc.and_(low.is_null(), pc.less(nulls.fill_null(0), rows)).true_count:
-            low = high = low[:0]
-        totals = pc.min(low), pc.max(high), pc.sum(nulls, min_count=0, skip_nulls=False)
-        low, high, nulls = (pa.repeat(total, 1) for total in totals)
-        return low, high, nulls
+        groups = zip(lows, nulls, rows, strict=True)
+        if any(low is None and (absent or 0) < count for low, absent, count in groups):
+            lows = highs = []
+        low = min((value for value in lows if value is not None), default=None)
+        high = max((value for value in highs if value is not None), default=None)
+        both = pa.array([low, high], field.type)
+        return both[:1], both[1:], pa.array([None if None in nulls else sum(nulls)], pa.int64())
 
     return {name: values[0] for name, values in _columns(bounds, metadata).items()}
 
@@ -98,15 +101,22 @@ def statistics(
     row_groups: Sequence[pq.RowGroupMetaData], leaf: int, stored: pa.DataType
 ) -> tuple[pa.Array, pa.Array, pa.Array]:
     """Return a column's minimum, maximum and null count in each row group, or null if unknown."""
+    lows, highs, nulls = _statistics(row_groups, leaf, stored)
+    low, high = (pa.array(values, stored, from_pandas=True) for values in (lows, highs))
+    return low, high, pa.array(nulls, pa.int64())
+
+
+def _statistics(
+    row_groups: Sequence[pq.RowGroupMetaData], leaf: int, stored: pa.DataType
+) -> tuple[list[Any], list[Any], list[Any]]:
     found = [row_group.column(leaf).statistics for row_group in row_groups]
 
-    def side(name: str) -> pa.Array:
+    def side(name: str) -> list[Any]:
         # Dates and times are read as raw numbers, since Python's types end at the year 9999.
         name = f"{name}_raw" if types.is_temporal(stored) else name
-        values = [getattr(s, name) if s and s.has_min_max else None for s in found]
-        return pa.array(values, stored, from_pandas=True)
+        return [getattr(s, name) if s and s.has_min_max else None for s in found]
 
-    nulls = pa.array([s.null_count if s and s.has_null_count else None for s in found], pa.int64())
+    nulls = [s.null_count if s and s.has_null_count else None for s in found]
     return side("min"), side("max"), nulls
 
 

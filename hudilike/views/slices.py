@@ -22,7 +22,7 @@ from hudilike.txlog.data_files import NO_FILES, DataFile, FileSlice, file_slices
 from hudilike.txlog.zone_maps import ZoneMap, leaves_of, zone_map
 from hudilike.views.columns import Json, without_times
 from hudilike.views.layers import RowFile, SharedFiles, zones_at
-from hudilike.write.files import encode_parquet
+from hudilike.write.parquet import encode_parquet
 
 _ROW_GROUP_ROWS = 1 << 20
 _ROWS, _COPY = "rows.parquet", "copy.parquet"
@@ -185,7 +185,7 @@ class SliceFiles(ABC):
     def _write_file(self, rows: pa.Table, path: str, source: str) -> RowFile:
         viewed = rows.cast(without_times(rows.schema))
         parts = cut([(viewed, row_sizes(rows))], _ROW_GROUP_ROWS, self.shared.sizes.row_group_bytes)
-        data = encode_parquet(map(pa.concat_tables, parts), {}).getvalue()
+        data = encode_parquet(map(pa.concat_tables, parts), {}, self.shared.sizes).data
         self.shared.storage.write(path, data)
         return RowFile(path, len(data), len(rows), zone_map(rows, self.shared.metadata), source)
 

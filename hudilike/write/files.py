@@ -1,10 +1,6 @@
-"""Writing one instant's base files, logs and tombstones.
-
-Base files are encoded as Parquet that is quick to write and that Spark reads correctly.
-"""
+"""This module writes one instant's base files, logs and tombstones."""
 
 import base64
-import io
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,18 +8,15 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from math import ceil
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from pyarrow import types
 
 from hudilike.arrays import Flags, Ints
 from hudilike.errors import UnavailableError
 from hudilike.format import paths, private, row_ids
-from hudilike.format.log import GREGORIAN_FOOTER
 from hudilike.format.meta_columns import (
     COMMIT_TIME,
     DELETED,
@@ -33,8 +26,7 @@ from hudilike.format.meta_columns import (
     SEQNO,
 )
 from hudilike.format.row_ids import RowIds
-from hudilike.memory import release_if_tight
-from hudilike.read.base_files import ROW_IDS_KEY, null_table, project, seal
+from hudilike.read.base_files import ROW_IDS_KEY, null_table, project
 from hudilike.read.merge import Delta, Rows, SliceReader, apply_delta, net_effect
 from hudilike.row_sizes import cut, row_sizes
 from hudilike.runtime import Runtime, Sizes
@@ -45,110 +37,7 @@ from hudilike.transaction import Transaction
 from hudilike.txlog.actions import Counts
 from hudilike.txlog.data_files import DataFile, FileSlice
 from hudilike.txlog.zone_maps import zone_map_of_parquet
-
-_SAMPLE_ROWS = 2048
-# Pages are small, since reading one key decodes a page of each column.
-_PAGE_ROWS = 8192
-_BATCH_BYTES = 4 << 20
-# Each write to a Python file takes the interpreter's lock, so writes are buffered.
-_BUFFER_BYTES = 1 << 20
-# These columns get no statistics: nobody filters on them, and statistics of text are costly.
-_UNFILTERED = (SEQNO, RECORD_KEY, PARTITION_PATH, FILE_NAME)
-
-
-def encode_parquet(row_groups: Iterator[pa.Table], footer: dict[str, str]) -> io.BytesIO:
-    """Encode at least one row group, which may be empty. `footer` is read after the last.
-
-    A column that holds NaN gets no statistics. Arrow leaves NaN out of the bounds, while Spark
-    takes it for the largest number and would skip its row group.
-    """
-    first = next(row_groups)
-    expected, found = _columns_with_nan(first), set[str]()
-
-    def watch_for_nan() -> Iterator[pa.Table]:
-        for rows in row_groups:
-            found.update(_columns_with_nan(rows))
-            yield rows
-
-    data = _encode(first, watch_for_nan(), footer, expected)
-    if found <= expected:
-        return data
-    # Statistics are chosen before the first row group, so a later NaN means starting over.
-    file = pq.ParquetFile(pa.BufferReader(data.getvalue()))
-    again = map(file.read_row_group, range(file.num_row_groups))
-    return _encode(next(again), again, footer, expected | found)
-
-
-def _columns_with_nan(rows: pa.Table) -> set[str]:
-    floats = (field.name for field in rows.schema if types.is_floating(field.type))
-    return {name for name in floats if pc.any(pc.is_nan(rows[name])).as_py()}
-
-
-def _encode(
-    first: pa.Table, rest: Iterator[pa.Table], footer: dict[str, str], unbounded: set[str]
-) -> io.BytesIO:
-    # Unlike Arrow's own buffer, this one grows in place, and so is never in memory twice.
-    file, unbounded = io.BytesIO(), unbounded.union(_UNFILTERED)
-    sink = pa.BufferedOutputStream(pa.PythonFile(_KeptOpen(file), mode="w"), _BUFFER_BYTES)
-    flat = [field for field in first.schema if not types.is_nested(field.type)]
-    row_bytes = first.nbytes // max(len(first), 1) + 1
-    with pq.ParquetWriter(
-        sink,
-        first.schema,
-        compression="snappy",
-        # Spark writes this version, and pyarrow's default differs by release.
-        data_page_version="1.0",
-        write_statistics=[field.name for field in flat if field.name not in unbounded],
-        write_page_checksum=True,
-        store_schema=False,
-        # A page can end only after a batch, so wide rows go in smaller ones.
-        write_batch_size=min(_PAGE_ROWS, _BATCH_BYTES // row_bytes + 1),
-        max_rows_per_page=_PAGE_ROWS,
-        **_encodings(first[:_SAMPLE_ROWS], flat),
-    ) as writer:
-        for rows in chain([first], rest):
-            release_if_tight()
-            writer.write_table(_tighten_dictionaries(rows), row_group_size=len(rows) or 1)
-        writer.add_key_value_metadata(footer | GREGORIAN_FOOTER)
-    sink.close()
-    return file
-
-
-@dataclass
-class _KeptOpen:
-    """Passes writes on to a file that outlives Arrow's stream, which closes what it wraps."""
-
-    file: io.BytesIO
-    closed: bool = False
-
-    def write(self, data: bytes) -> int:
-        return self.file.write(data)
-
-    def close(self) -> None:
-        self.closed = True
-
-
-def _tighten_dictionaries(rows: pa.Table) -> pa.Table:
-    """Drop unused dictionary values, or Parquet would go on storing a deleted row's value."""
-    for number, field in enumerate(rows.schema):
-        if types.is_dictionary(field.type):
-            column = rows.column(number).combine_chunks()
-            if len(column.dictionary) > 1 or column.null_count == len(column):
-                used = column.indices.dictionary_encode()
-                values = column.dictionary.take(used.dictionary)
-                column = pa.DictionaryArray.from_arrays(used.indices, values, safe=False)
-            rows = rows.set_column(number, field, column)
-    return rows
-
-
-def _encodings(sample: pa.Table, flat: list[pa.Field]) -> dict[str, Any]:
-    """Choose encodings from a sample, since building a dictionary only to drop it is slow."""
-    few = max(1, len(sample) * 0.8)
-    repetitive = [field.name for field in flat if len(sample[field.name].unique()) <= few]
-    # Deltas are both smaller and quicker than plain integers under Snappy.
-    integers = (f.name for f in flat if types.is_integer(f.type) or types.is_timestamp(f.type))
-    deltas = {name: "DELTA_BINARY_PACKED" for name in integers if name not in repetitive}
-    return {"use_dictionary": repetitive, "column_encoding": deltas or None}
+from hudilike.write.parquet import encode_parquet
 
 
 def _number_rows(tables: Iterable[pa.Table]) -> Iterator[Rows]:
@@ -217,20 +106,24 @@ class FileWriter:
                 return replace(file, changed=old.version)
             if records and (whole := Rows.concat(records, records[0].table.schema)).ascends:
                 records = [whole]
+                if not (old or deleted):
+                    return self._write_new(target, Delta([whole], whole.ids))
             delta = net_effect(reversed(records), deleted)
             return (
                 self._write_changed(target, old, delta) if old else self._write_new(target, delta)
             )
 
     def _write_new(self, target: TargetGroup, delta: Delta) -> DataFile:
-        merged, step = iter(delta.runs), self.sizes.row_group_rows
+        merged, count = iter(delta.runs), sum(map(len, delta.runs))
+        # Row groups of equal size keep the cores equally busy.
+        step = ceil(count / ceil(count / self.sizes.row_group_rows)) if count else 1
         if len(delta.runs) > 1:
             merged = apply_delta((), delta, self.sizes.row_group_bytes)
         parts = (
             rows[start : start + step] for rows in merged for start in range(0, len(rows), step)
         )
         stamped = (self._stamp(part, target.task) for part in parts)
-        return self._write_base(target, stamped, Counts(sum(map(len, delta.runs))))
+        return self._write_base(target, stamped, Counts(count), step)
 
     def _write_changed(self, target: TargetGroup, old: FileSlice, delta: Delta) -> DataFile:
         schema, reader = self.carried_schema, SliceReader(self.storage, self.metadata, self.sizes)
@@ -274,7 +167,9 @@ class FileWriter:
         table = table.add_column(0, SEQNO, seqnos)
         return Rows(table.add_column(0, COMMIT_TIME, constant(self.instant, len(table))), rows.ids)
 
-    def _write_base(self, target: TargetGroup, parts: Iterable[Rows], counts: Counts) -> DataFile:
+    def _write_base(
+        self, target: TargetGroup, parts: Iterable[Rows], counts: Counts, row_group_rows: int = 0
+    ) -> DataFile:
         """Write a base file of rows that already have their commit times and sequence numbers."""
         name, data_bytes = paths.base_file(target.file_id, self.instant), 0
         footer = self._footer()
@@ -297,14 +192,14 @@ class FileWriter:
                 rows = rows.append_column(column, values)
             return rows.select(self.metadata.physical.with_meta.names)
 
-        cuts = cut(tables(), self.sizes.row_group_rows, self.sizes.row_group_bytes)
+        cuts = cut(
+            tables(), row_group_rows or self.sizes.row_group_rows, self.sizes.row_group_bytes
+        )
         row_groups = map(pa.concat_tables, cuts)
         # A file needs a row group, even if it has no rows.
         first = next(row_groups, null_table(self.carried_schema))
-        encoded = encode_parquet(map(add_constants, chain([first], row_groups)), footer)
-        parquet = pq.read_metadata(pa.BufferReader(encoded.getvalue()))
-        sealed = seal(encoded, parquet)
-        data, footer_size = sealed.data, sealed.footer_size
+        encoded = encode_parquet(map(add_constants, chain([first], row_groups)), footer, self.sizes)
+        data, parquet, footer_size = encoded.data, encoded.metadata, encoded.footer_size
         file = DataFile(
             *(target.partition, target.file_id, name, self.instant),
             is_log=False,
@@ -317,7 +212,7 @@ class FileWriter:
             checksum=zlib.crc32(data[-footer_size:]),
             footer_size=footer_size,
             data_bytes=data_bytes,
-            chunk_checksums=sealed.chunk_checksums,
+            chunk_checksums=encoded.chunk_checksums,
             zone_map=zone_map_of_parquet(parquet, self.metadata),
         )
         describe = partial(self._describe_partition, target.partition)
@@ -332,7 +227,7 @@ class FileWriter:
     def empty_base(self) -> bytes:
         """Return the content of a base file with no rows."""
         nothing = null_table(self.metadata.physical.with_meta)
-        return encode_parquet(iter([nothing]), self._footer()).getvalue()
+        return encode_parquet(iter([nothing]), self._footer(), self.sizes).data
 
     def _footer(self) -> dict[str, str]:
         schema = self.metadata.avro_json_with_meta

@@ -10,20 +10,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise
+from operator import call
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import types
 
 from hudilike.arrays import Flags, Ints, stable_order, to_mask
 from hudilike.format import paths, row_ids
-from hudilike.format.log import avro_blocks, delete_blocks, encode_block, parquet_block
+from hudilike.format.avro.encode import BATCH_ROWS
+from hudilike.format.log import AvroRecords, avro_blocks, delete_blocks, encode_block, parquet_block
 from hudilike.format.meta_columns import COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, SEQNO
 from hudilike.format.row_ids import RowIds
 from hudilike.memory import share
-from hudilike.pool import CORES
 from hudilike.read.merge import Rows
 from hudilike.read.spool import Spool, SpooledRows
 from hudilike.row_sizes import row_sizes
@@ -149,12 +151,37 @@ class _EncodedLogs:
     describe: Callable[[], pa.Table]
 
 
+@dataclass(frozen=True)
+class _Records:
+    """Consecutive upserts of some logs, both as rows and as the records of their data blocks."""
+
+    rows: pa.Table
+    # This is a table if the blocks are Parquet, which cannot be encoded in parts.
+    encoded: AvroRecords | pa.Table
+
+
+def _record_tasks(
+    metadata: TableMetadata, logs: _Logs, take: Callable[[slice], pa.Table], ids: RowIds
+) -> list[Callable[[], _Records]]:
+    """Return tasks that encode the logs' upserts in batches, so that one log can use all cores."""
+    codes = np.arange(len(logs), dtype=np.int32).repeat([log.rows for log in logs])
+
+    def encode(span: slice) -> _Records:
+        records = _with_meta(metadata, logs, rows := take(span), ids[span], codes[span])
+        is_avro = len(rows) and not _needs_parquet(metadata)
+        return _Records(rows, AvroRecords.encode(records) if is_avro else records)
+
+    count = max(round(len(ids) / BATCH_ROWS), 1)
+    cuts = (len(ids) * number // count for number in range(count + 1))
+    return [partial(encode, slice(*span)) for span in pairwise(cuts)]
+
+
 def _encode_logs(
-    metadata: TableMetadata, logs: _Logs, rows: pa.Table, ids: RowIds, deletes: _Deletes
+    metadata: TableMetadata, logs: _Logs, records: Sequence[_Records], deletes: _Deletes
 ) -> _EncodedLogs:
-    """Encode several logs at once. `rows`, `ids` and `deletes` have those of each log in turn."""
-    instant, sizes = logs[0].instant, [log.rows for log in logs]
-    blocks = _data_blocks(metadata, instant, _records(metadata, logs, rows, ids), sizes)
+    """Encode several logs at once. `records` and `deletes` have those of each log in turn."""
+    instant, rows = logs[0].instant, pa.concat_tables(batch.rows for batch in records)
+    blocks = _data_blocks(metadata, instant, records, [log.rows for log in logs])
     if len(deletes.ids):
         places = [log.target.partition for log in logs], [log.deletes for log in logs]
         schema_json = metadata.avro_json_with_meta
@@ -193,10 +220,12 @@ def _describe(
     return file_table(files, zone_maps(rows, sizes, metadata))
 
 
-def _records(metadata: TableMetadata, logs: _Logs, rows: pa.Table, ids: RowIds) -> pa.Table:
+def _with_meta(
+    metadata: TableMetadata, logs: _Logs, rows: pa.Table, ids: RowIds, codes: NDArray[np.int32]
+) -> pa.Table:
+    """Add Hudi's columns to rows. The ascending `codes` say which of the logs each row is for."""
     instant, targets = logs[0].instant, [log.target for log in logs]
-    sizes = [log.rows for log in logs]
-    codes = np.arange(len(logs), dtype=np.int32).repeat(sizes)
+    sizes = np.bincount(codes, minlength=len(logs)).tolist()
 
     def each(texts: list[str]) -> pa.DictionaryArray:
         return pa.DictionaryArray.from_arrays(codes, pa.array(texts, pa.string()), safe=False)
@@ -214,15 +243,22 @@ def _records(metadata: TableMetadata, logs: _Logs, rows: pa.Table, ids: RowIds) 
     )
 
 
+def _needs_parquet(metadata: TableMetadata) -> bool:
+    """The `hudi` package fails on a timestamp inside a nested value of an Avro block.
+
+    Other logs stay Avro, although Parquet is quicker: Hudi's Trino connector reads only Avro.
+    """
+    nested = filter(types.is_nested, metadata.physical.stored.types)
+    return any(types.is_timestamp(leaf) for type_ in nested for leaf in leaf_types(type_))
+
+
 def _data_blocks(
-    metadata: TableMetadata, instant: str, records: pa.Table, sizes: Sequence[int]
+    metadata: TableMetadata, instant: str, records: Sequence[_Records], sizes: Sequence[int]
 ) -> Iterator[bytes]:
-    physical, schema_json = metadata.physical, metadata.avro_json_with_meta
-    # The `hudi` package fails on a timestamp inside a nested value of an Avro block.
-    nested = filter(types.is_nested, physical.stored.types)
-    if not any(types.is_timestamp(leaf) for type_ in nested for leaf in leaf_types(type_)):
-        return avro_blocks(instant, schema_json, records, sizes)
-    plain = records.cast(physical.with_meta)
+    schema_json, batches = metadata.avro_json_with_meta, [batch.encoded for batch in records]
+    if isinstance(batches[0], AvroRecords):
+        return avro_blocks(instant, schema_json, batches, sizes)
+    plain = pa.concat_tables(batches).cast(metadata.physical.with_meta)
     return (
         encode_block(parquet_block(instant, schema_json, plain[start:end])) if end > start else b""
         for start, end in pairwise(accumulate(sizes, initial=0))
@@ -257,30 +293,29 @@ class AppendHandle:
         chunk = chunk.combine_chunks()
         planned = self._plan(tagged, version)
 
-        def events(bundle: _Bundle) -> tuple[pa.Table, Ints, _Deletes]:
-            keys, gone = bundle.written, bundle.left
+        def deletes_of(bundle: _Bundle) -> _Deletes:
+            gone = bundle.left
             ordering = tagged.ordering.take(gone) if metadata.orders_deletes else None
-            deletes = _Deletes(tagged.keys.take(gone), ordering, tagged.old_ids[gone])
-            return chunk.take(tagged.rows[keys]), tagged.ids[keys], deletes
+            return _Deletes(tagged.keys.take(gone), ordering, tagged.old_ids[gone])
 
-        def encode(bundle: _Bundle) -> _EncodedLogs:
-            # One encoding runs on each core, so that the largest is not slowed by the others.
-            with share("cores", CORES).reserve(1):
-                return _encode_logs(metadata, bundle.logs, *events(bundle))
+        def tasks_of(bundle: _Bundle) -> list[Callable[[], _Records]]:
+            rows, ids = tagged.rows[bundle.written], tagged.ids[bundle.written]
+            return _record_tasks(metadata, bundle.logs, lambda span: chunk.take(rows[span]), ids)
 
         if isinstance(self._batch, StagedBatch):
             for bundle in _split(planned, 0):
-                addresses, ids, deletes = events(bundle)
-                parts = bundle.logs, self._batch.fetcher(addresses), pack(ids), deletes
-                yield partial(_write, writer, partial(_encode_staged, metadata, *parts))
+                fetch = self._batch.fetcher(chunk.take(tagged.rows[bundle.written]))
+                parts = bundle.logs, fetch, pack(tagged.ids[bundle.written]), deletes_of(bundle)
+                yield partial(_write_staged, writer, *parts)
             return
 
+        # The largest logs go first, so that the others are encoded while those are written.
         bundles = sorted(_split(planned, _BUNDLE_EVENTS), key=lambda bundle: -len(bundle.written))
-        alone = [partial(encode, bundle) for bundle in bundles if len(bundle.logs) == 1]
-        shared = [partial(encode, bundle) for bundle in bundles if len(bundle.logs) > 1]
-        yield from (partial(_write, writer, encoding) for encoding in alone)
-        with closing(self._runtime.run(shared)) as results:
-            for encoded in results:
+        tasks = list(map(tasks_of, bundles))
+        with closing(self._runtime.run([*chain(*tasks)])) as results:
+            for bundle, own in zip(bundles, tasks, strict=True):
+                records = [*islice(results, len(own))]
+                encoded = _encode_logs(metadata, bundle.logs, records, deletes_of(bundle))
                 if not writer.storage.folder:
                     yield partial(_put_all, writer, encoded)
                     continue
@@ -327,14 +362,11 @@ def _split(planned: _Bundle, events: int) -> Iterator[_Bundle]:
             first = end
 
 
-def _encode_staged(
-    metadata: TableMetadata, logs: _Logs, fetch: Fetch, ids: bytes, deletes: _Deletes
-) -> _EncodedLogs:
-    return _encode_logs(metadata, logs, fetch(), unpack(ids), deletes)
-
-
-def _write(writer: FileWriter, encode: Callable[[], _EncodedLogs]) -> pa.Table:
-    return _put_all(writer, encode())
+def _write_staged(
+    writer: FileWriter, logs: _Logs, fetch: Fetch, ids: bytes, deletes: _Deletes
+) -> pa.Table:
+    tasks = _record_tasks(writer.metadata, logs, fetch().__getitem__, unpack(ids))
+    return _put_all(writer, _encode_logs(writer.metadata, logs, [*map(call, tasks)], deletes))
 
 
 def _put_all(writer: FileWriter, encoded: _EncodedLogs) -> pa.Table:
@@ -378,6 +410,8 @@ class MergeHandle:
         for place, pieces in _split_by_group(chunk, rows, ids, places).items():
             if is_complete(group := groups[place]):
                 yield self.base_task(group, None, pieces)
+            elif len(chunk) == self._batch.rows:
+                group.pending_rows += pieces  # The only chunk stays in memory anyway.
             else:
                 # Copy the rows, since slices would keep their whole chunk in memory.
                 copy = pa.concat_batches(pa.concat_tables(pieces).to_batches())

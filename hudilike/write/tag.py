@@ -7,6 +7,7 @@ be too large. New keys join the partition's smallest group, or start new groups 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,7 @@ class Tagger:
     ) -> None:
         self.index = start.index
         self._request_ends = np.cumsum([request.rows for request in requests])
-        self._effects = np.zeros(len(requests) * len(EFFECTS), np.int64)
+        self._effects = np.zeros((len(requests), len(EFFECTS)), np.int64)
         self._rows_tagged = 0
         self.tombstones: dict[str, int] = {}
         self.rewritten: list[FileSlice] = []
@@ -94,7 +95,7 @@ class Tagger:
     @property
     def counts(self) -> list[Counts]:
         """What the rows of each request did."""
-        return [Counts(*row) for row in self._effects.reshape(-1, len(EFFECTS)).tolist()]
+        return [Counts(*row) for row in self._effects.tolist()]
 
     def write(self, executor: Executor, ahead: int | None, record_index: RecordIndex) -> pa.Table:
         """Tag the batch, write its files, and return their file table.
@@ -222,9 +223,9 @@ class Tagger:
         return np.concatenate(leaving)
 
     def _count(self, effects: Effects) -> None:
-        ends = (self._request_ends - self._rows_tagged).clip(0, len(effects))
-        cells = (np.arange(len(ends)) * len(EFFECTS)).repeat(np.diff(ends, prepend=0))
-        self._effects += np.bincount(cells + effects, minlength=len(self._effects))
+        ends = (self._request_ends - self._rows_tagged).clip(0, len(effects)).tolist()
+        for counts, (start, end) in zip(self._effects, pairwise([0, *ends]), strict=True):
+            counts += np.bincount(effects[start:end], minlength=len(EFFECTS))
         self._rows_tagged += len(effects)
 
     def _deleted_partitions(self, groups: Ints, stated: pa.DictionaryArray) -> pa.Array:

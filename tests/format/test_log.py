@@ -18,6 +18,7 @@ from hudilike.errors import CorruptTableError, UnsupportedError
 from hudilike.format.avro import to_avro
 from hudilike.format.avro.encode import BATCH_ROWS
 from hudilike.format.log import (
+    AvroRecords,
     Block,
     BlockType,
     Header,
@@ -60,7 +61,8 @@ def as_avro(table):
         return Block(
             BlockType.AVRO_DATA, {0: INSTANT, 2: schema_of(table)}, struct.pack(">2i", 3, 0)
         )
-    (block,) = decode_blocks(*avro_blocks(INSTANT, schema_of(table), table, [len(table)]))
+    records = [AvroRecords.encode(table)]
+    (block,) = decode_blocks(*avro_blocks(INSTANT, schema_of(table), records, [len(table)]))
     return block
 
 
@@ -145,7 +147,8 @@ def test_a_data_block_holds_a_count_and_length_prefixed_records():
 def test_blocks_encoded_together_each_hold_their_own_rows():
     sizes = [0, 1, BATCH_ROWS - 1, 0, 2, 2 * BATCH_ROWS, 3, 0]
     table = pa.table({"id": range(sum(sizes))})
-    blocks = avro_blocks(INSTANT, schema_of(table), table, sizes)
+    batches = (table[at : at + BATCH_ROWS] for at in range(0, len(table), BATCH_ROWS))
+    blocks = avro_blocks(INSTANT, schema_of(table), map(AvroRecords.encode, batches), sizes)
     starts = itertools.accumulate(sizes, initial=0)
     for data, start, size in zip(blocks, starts, sizes, strict=False):
         assert read_file(data) == ([table[start : start + size]] if size else [])
