@@ -8,6 +8,8 @@ from pyarrow import types
 from hudilike.txlog.zone_maps import ZoneMap, column_names
 
 Json = dict[str, Any]
+# A file's zone map as plain values, with times and decimals as integers.
+Bounds = dict[str, Any]
 
 
 def without_times(stored: pa.Schema) -> pa.Schema:
@@ -25,14 +27,18 @@ def without_times(stored: pa.Schema) -> pa.Schema:
     return pa.schema((field.name, convert(field.type)) for field in stored)
 
 
-def read_bounds(zones: ZoneMap, stored_name: str) -> tuple[Any, Any, int | None]:
-    """Return a column's minimum, maximum and null count, with times and decimals as integers."""
-    low, high, nulls = (_plain(zones.get(name)) for name in column_names(stored_name))
+def plain_bounds(zones: ZoneMap) -> Bounds:
+    return {name: _plain(scalar) for name, scalar in zones.items()}
+
+
+def read_bounds(bounds: Bounds, stored_name: str) -> tuple[Any, Any, int | None]:
+    """Return a column's minimum, maximum and null count."""
+    low, high, nulls = map(bounds.get, column_names(stored_name))
     return low, high, nulls
 
 
-def _plain(scalar: pa.Scalar | None) -> Any:
-    if scalar is None or not scalar.is_valid:
+def _plain(scalar: pa.Scalar) -> Any:
+    if not scalar.is_valid:
         return None
     if types.is_decimal(scalar.type):
         # Decimal arithmetic would round to 28 digits.

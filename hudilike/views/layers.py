@@ -8,14 +8,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from hudilike.errors import CorruptTableError
+from hudilike.format import private
 from hudilike.format.row_ids import RowIds
 from hudilike.read.merge import NO_IDS
 from hudilike.runtime import Runtime
 from hudilike.schema import TableMetadata
-from hudilike.txlog.zone_maps import ZoneMap
+from hudilike.views.columns import Bounds
 from hudilike.views.files import SHARED, ViewFile
 
-_PLAIN, _ARRAYS = ["path", "size", "rows", "source", "hidden_by"], ["ids", "hidden"]
+_PLAIN = ["path", "size", "rows", "bounds", "source", "hidden_by"]
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,22 @@ class RowFile:
     path: str
     size: int
     rows: int
-    zones: ZoneMap
-    # The digest of the slice for which it was written.
+    bounds: Bounds
+    # The digest of the table's files for which it was written.
     source: str
-    # The id of each row, if the file holds rows of logs.
+    # The id of each row within its bundle, if the file holds rows of logs.
     ids: RowIds = field(default_factory=lambda: NO_IDS)
-    # The positions of the rows that later logs supersede, and the digest of the slice that last
-    # added to them.
+    # The ascending positions of the rows that later logs supersede, and the digest of the logs that
+    # last added to them.
     hidden: RowIds = field(default_factory=lambda: NO_IDS)
     hidden_by: str = ""
 
-    def hide(self, positions: RowIds, source: str) -> "RowFile":
-        hidden = np.union1d(self.hidden, positions)
+    def hide(self, ascending: RowIds, source: str) -> "RowFile":
+        if not len(ascending):
+            return self
+        # A stable sort merges two ascending runs in one pass.
+        both = np.sort(np.concatenate([self.hidden, ascending]), kind="stable")
+        hidden = both[np.append(True, both[1:] != both[:-1])]
         is_same = len(hidden) == len(self.hidden)
         return self if is_same else replace(self, hidden=hidden, hidden_by=source)
 
@@ -74,7 +80,7 @@ class SharedFiles:
         """Return the files that any view's refresh has recorded for a digest, if all are there."""
         if name := self._indexes.get(source):
             # An index is not synced, so a power cut may leave only a part of it.
-            with suppress(FileNotFoundError, pa.ArrowInvalid):
+            with suppress(FileNotFoundError, CorruptTableError):
                 files = _decode(self.storage.read(f"{SHARED}/{name}"))
                 if {f.path for f in files if f.path.startswith(SHARED)} <= self._listed:
                     return files
@@ -86,31 +92,18 @@ class SharedFiles:
         return files
 
 
-def zones_at(zones: pa.Table, row: int) -> ZoneMap:
-    return dict(zip(zones.column_names, (values[row] for values in zones.columns), strict=True))
-
-
 def _encode(files: Sequence[RowFile]) -> bytes:
-    columns = {name: pa.array([getattr(file, name) for file in files]) for name in _PLAIN}
-    for name in _ARRAYS:
-        arrays = [getattr(file, name).astype(np.uint32) for file in files]
-        columns[name] = pa.array(arrays, pa.list_(pa.uint32()))
-    for name, value in files[-1].zones.items():
-        columns[name] = pa.array([file.zones.get(name) for file in files], value.type)
-    table = pa.table(columns)
-    with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue())
+    plain = [{name: getattr(file, name) for name in _PLAIN} for file in files]
+    arrays = [array for file in files for array in (file.ids, file.hidden)]
+    # Differences compress well, since most of these numbers ascend.
+    steps = np.diff(np.concatenate(arrays), prepend=0)
+    return private.encode({"files": plain, "sizes": [*map(len, arrays)]}, pa.table({"": steps}))
 
 
 def _decode(data: bytes) -> list[RowFile]:
-    table = pa.ipc.open_file(data).read_all()
-    zones = table.drop_columns(_PLAIN + _ARRAYS)
-    return [
-        RowFile(
-            **plain,
-            **{name: table[name][row].values.to_numpy().astype(np.int64) for name in _ARRAYS},
-            zones=zones_at(zones, row),
-        )
-        for row, plain in enumerate(table.select(_PLAIN).to_pylist())
-    ]
+    stored = private.decode(data)
+    assert stored.table is not None
+    numbers, ends = stored.table[0].to_numpy().cumsum(), np.cumsum(stored.header["sizes"])
+    arrays = np.split(numbers, ends[:-1])
+    parts = zip(stored.header["files"], arrays[::2], arrays[1::2], strict=True)
+    return [RowFile(**plain, ids=ids, hidden=hidden) for plain, ids, hidden in parts]

@@ -1,13 +1,15 @@
-"""A file slice becomes what every view needs: Parquet files, and positions of rows to hide.
+"""A bundle of file slices becomes what every view needs: Parquet files, and rows to hide in them.
 
-The first file is the base file. Each refresh puts a layer on top, with the live rows of the logs
+The first files are the base files. Each refresh puts a layer on top, with the live rows of the logs
 that are new, and hides the rows below that these supersede. So it reads only the new logs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain, groupby, pairwise
+from operator import attrgetter
 from typing import ClassVar
 
 import numpy as np
@@ -15,93 +17,101 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudilike.format import row_ids
+from hudilike.format.row_ids import RowIds
 from hudilike.read.base_files import BaseFile
-from hudilike.read.merge import LogReplay, Rows, SliceReader, deleted_ids
+from hudilike.read.merge import LogReplay, Rows, SliceReader, bundle_logs, read_logs
 from hudilike.row_sizes import cut, row_sizes
-from hudilike.txlog.data_files import NO_FILES, DataFile, FileSlice, file_slices
-from hudilike.txlog.zone_maps import ZoneMap, leaves_of, zone_map
-from hudilike.views.columns import Json, without_times
-from hudilike.views.layers import RowFile, SharedFiles, zones_at
+from hudilike.txlog.data_files import DataFile, FileSlice
+from hudilike.txlog.zone_maps import leaves_of, zone_map
+from hudilike.views.bundles import Bundle
+from hudilike.views.columns import Json, plain_bounds, without_times
+from hudilike.views.layers import RowFile, SharedFiles
 from hudilike.write.parquet import encode_parquet
 
 _ROW_GROUP_ROWS = 1 << 20
 _ROWS, _COPY = "rows.parquet", "copy.parquet"
 # The hudilike releases that write this footer key also omit the bounds of a column with NaN.
 _SPARK_VERSION = b"org.apache.spark.version"
+# Within a bundle, each slice's row ids start this far above those of the slice before it.
+_SLICE_IDS = row_ids.LIMIT + 1
+
+# The records of a view's last version, by the digest of their inputs.
+Written = Mapping[str, list[Json]]
 
 
 @dataclass(frozen=True)
-class Written:
-    """The records of a view's last version."""
-
-    # Those of files of rows, by the digest of their inputs.
-    files: dict[str, list[Json]] = field(default_factory=dict)
-    # Those that hide rows, each with its digest, by the location of the file that has the rows.
-    hiders: dict[str, tuple[str, Json]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class SliceFiles(ABC):
+class BundleFiles(ABC):
     """Each view says how it describes a file and hides rows, and which base files it can name."""
 
     # The key under which the view's record of a file has its location.
     LOCATION: ClassVar[str]
 
     shared: SharedFiles
-    slice: FileSlice
-    # This returns the base file's zone map, which only a slice that has changed needs.
-    zones: Callable[[], ZoneMap]
+    bundle: Bundle
 
     @abstractmethod
     def _describe(self, file: RowFile) -> Json: ...
 
     @abstractmethod
-    def _hide(self, record: Json, file: RowFile, number: int) -> Json:
-        """Return the record that hides rows of one file, which has this number in the slice."""
+    def _hide(self, files: Sequence[tuple[Json, RowFile]], written: Written) -> list[Json]:
+        """Return the records that hide these files' hidden rows. Each file comes with its own."""
+
+    @abstractmethod
+    def _count_rows(self, record: Json) -> int:
+        """Return how many rows a record adds, which is negative if it hides some."""
 
     @abstractmethod
     def _suits_engines(self, base: DataFile, written: Written) -> bool:
         """Return whether engines read a base file correctly. If not, they get a copy of it."""
 
     def describe(self, written: Written) -> list[Json]:
-        """Return the view's records of the slice's files, and write the files that are missing."""
-        base, sources = self.slice.base, self._sources
-        if base is None or not self.slice.has_row_ids:
-            return written.files.get(sources[-1]) or self._copy(sources[-1], self._copy_slice)
-        first = written.files.get(sources[0]) or self._describe_base(base, written)
-        if not self.slice.logs:
-            return first
-        if unchanged := self._recall(first, written):
+        """Return the view's records of the bundle's files, and write the files that are missing."""
+        first = self.bundle.slices[0]
+        if first.base is None or not first.has_row_ids:
+            source = self.shared.digests(file.path for file in first.files)[-1]
+            return written.get(source) or self._copy(source, partial(self._copy_slice, source))
+        bases = [self._describe_base(slice_, written) for slice_ in self.bundle.slices]
+        records = [record for record in bases if record]
+        if not self.bundle.logs:
+            return records
+        if unchanged := self._recall(records, written):
             return unchanged
-        files = self._stack_layers(base)
-        records, hiders = first + [self._reuse(file, written) for file in files[1:]], []
-        for number, (record, file) in enumerate(zip(records, files[not first :], strict=True)):
-            if len(file.hidden):
-                source, hider = written.hiders.get(record[self.LOCATION], ("", {}))
-                hiders.append(
-                    hider if source == file.hidden_by else self._hide(record, file, number)
-                )
-        return records + hiders
+        files = self._stack_layers()
+        layers = [self._reuse(file, written) for file in files[len(bases) :]]
+        pairs = zip([*bases, *layers], files, strict=True)
+        hiding = [(record, file) for record, file in pairs if record and len(file.hidden)]
+        return records + layers + (self._hide(hiding, written) if hiding else [])
 
     def _reuse(self, file: RowFile, written: Written) -> Json:
-        known = (
-            r for r in written.files.get(file.source, ()) if r[self.LOCATION].endswith(file.path)
-        )
+        records = written.get(file.source, ())
+        known = (r for r in records if r.get(self.LOCATION, "").endswith(file.path))
         return next(known, None) or self._describe(file)
 
-    def _recall(self, first: list[Json], written: Written) -> list[Json]:
-        """Return the last version's records if they show just these logs, and no later ones."""
-        layers = [source for source in self._sources[1:] if source in written.files]
-        records = first + [record for source in layers for record in written.files[source]]
-        hiders = [*filter(None, (written.hiders.get(r[self.LOCATION]) for r in records))]
-        shown = {*layers, *(source for source, _ in hiders)}
-        is_same = self._sources[-1] in shown and shown <= {*self._sources}
-        return records + [hider for _, hider in hiders] if is_same else []
+    def _recall(self, bases: list[Json], written: Written) -> list[Json]:
+        """Return the last version's records if they show just these logs.
+
+        If that version has later logs too, what hides rows for those is missing from the count.
+        """
+        if self._sources[-1] not in written:
+            return []
+        records = [*bases, *chain(*(written.get(source, ()) for source in self._sources))]
+        live_rows = sum(slice_.rows for slice_ in self.bundle.slices)
+        return records if sum(map(self._count_rows, records)) == live_rows else []
+
+    @cached_property
+    def _bases(self) -> list[DataFile]:
+        return [slice_.base for slice_ in self.bundle.slices if slice_.base]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        """The number of each slice in the bundle, by its file id."""
+        return {base.file_id: number for number, base in enumerate(self._bases)}
 
     @cached_property
     def _sources(self) -> list[str]:
-        """The digests of the base file alone, then together with its first log, and so on."""
-        return self.shared.digests(file.path for file in self.slice.files)
+        """The digests of the first log, of the first two, and so on, each with its base file."""
+        names = {base.file_id: base.name for base in self._bases}
+        return self.shared.digests(f"{log.path}/{names[log.file_id]}" for log in self.bundle.logs)
 
     @property
     def _stored(self) -> pa.Schema:
@@ -111,96 +121,138 @@ class SliceFiles(ABC):
     def _reader(self) -> SliceReader:
         return SliceReader(self.shared.storage, self.shared.metadata, self.shared.sizes)
 
-    def _read(self, slice_: FileSlice, replay: LogReplay | None = None) -> Iterator[Rows]:
-        return self._reader.stream(slice_, self._stored, replay=replay)
+    def _describe_base(self, slice_: FileSlice, written: Written) -> Json | None:
+        if not ((base := slice_.base) and base.rows):
+            return None
+        [source] = self.shared.digests([base.path])
+        if known := self._find_base(base, source, written):
+            return known
+        if not self._suits_engines(base, written):
+            return self._copy(source, partial(self._copy_base, slice_, source))[0]
+        bounds = self.bundle.bounds(slice_)
+        return self._describe(RowFile(base.path, base.size, base.rows, bounds, source))
 
-    def _describe_base(self, base: DataFile, written: Written) -> list[Json]:
-        source = self._sources[0]
-        if not base.rows:
-            return []
-        if self._suits_engines(base, written):
-            return [self._describe(RowFile(base.path, base.size, base.rows, self.zones(), source))]
-        return self._copy(source, partial(self._copy_base, base))
+    def _find_base(self, base: DataFile, source: str, written: Written) -> Json | None:
+        """Return the last version's record of a base file or its copy, if that still holds."""
+        return written.get(source, [None])[0]
 
     def _copy(self, source: str, write: Callable[[], list[RowFile]]) -> list[Json]:
         files = self.shared.find(source) or self.shared.record(source, write())
         return list(map(self._describe, files))
 
-    def _copy_base(self, base: DataFile) -> list[RowFile]:
+    def _copy_base(self, slice_: FileSlice, source: str) -> list[RowFile]:
         """The copy is one file with the rows in their order, since positions refer to it."""
-        source, parts = self._sources[0], self._read(replace(self.slice, logs=()))
+        base = replace(slice_, logs=())
         with self.shared.sizes.file_share.reserve(2 * base.data_bytes):
-            rows = pa.concat_tables(part.table for part in parts)
+            rows = pa.concat_tables(part.table for part in self._reader.stream(base, self._stored))
             return [self._write_file(rows, self.shared.path(source, _COPY), source)]
 
-    def _copy_slice(self) -> list[RowFile]:
-        path_of = partial(self.shared.path, self._sources[-1])
-        return self._write_rows(self._read(self.slice), path_of, _COPY)
+    def _copy_slice(self, source: str) -> list[RowFile]:
+        [slice_], path_of = self.bundle.slices, partial(self.shared.path, source)
+        rows = self._reader.stream(slice_, self._stored)
+        return self._write_rows(rows, slice_.data_bytes, source, path_of, _COPY)
 
-    def _stack_layers(self, base: DataFile) -> list[RowFile]:
-        """Return the base file and the layers' files, with a layer added for any new logs."""
-        source, logs = self._sources[-1], self.slice.logs
-        found = ((n, self.shared.find(self._sources[n])) for n in range(len(logs), 0, -1))
+    def _stack_layers(self) -> list[RowFile]:
+        """Return the base files and the layers' files, with a layer added for any new logs."""
+        source, logs = self._sources[-1], self.bundle.logs
+        found = ((n, self.shared.find(self._sources[n - 1])) for n in range(len(logs), 0, -1))
         start, files = next((each for each in found if each[1]), (0, list[RowFile]()))
         if start == len(logs):
             return files
-        if not files or self._should_merge(files[1:], logs[start:]):
-            start, files = 0, [RowFile(base.path, base.size, base.rows or 0, {}, self._sources[0])]
-        replay = LogReplay(deleted_ids(logs := logs[start:]))
-        rows = self._read(FileSlice(self.slice.group, None, logs), replay)
-        layer = self._write_rows(rows, partial(self.shared.path, source), _ROWS)
+        known = len({log.file_id for log in logs[:start]})
+        added = (RowFile(b.path, b.size, b.rows or 0, {}, "") for b in self._bases[known:])
+        bases, layers = [*files[:known], *added], files[known:]
+
+        kept = self._keep_layers(layers, logs[start:])
+        if is_merged := len(kept) < len(layers):
+            start = self._sources.index(kept[-1].source) + 1 if kept else 0
+        logs = logs[start:]
+        deleting = (log for log in logs if log.deletes)
+        replay = LogReplay(
+            [row_ids.decode(g.deleted_row_ids) + self._first_id(g) for g in deleting]
+        )
+        rows, size_bytes = self._read_live(logs, replay), sum(log.data_bytes for log in logs)
+        layer = self._write_rows(rows, size_bytes, source, partial(self.shared.path, source), _ROWS)
+
+        files = bases + kept
         if _changes_rows(logs):
-            hidden = [np.flatnonzero(np.isin(file.ids, replay.superseded)) for file in files]
-            if base.rows:
-                positions = BaseFile.open(self.shared.storage, base).positions(replay.superseded)
-                hidden[0] = positions[positions >= 0]
+            hidden = self._find_rows(replay.superseded, kept)
             files = [file.hide(more, source) for file, more in zip(files, hidden, strict=True)]
+        if is_merged:
+            # `_recall` must not find an earlier state's digest once its layers are gone.
+            files = [replace(file, hidden_by=source) for file in files]
         return self.shared.record(source, files + layer)
 
-    def _should_merge(self, layers: list[RowFile], new: tuple[DataFile, ...]) -> bool:
-        """Return whether one layer of all the logs should replace these."""
+    def _keep_layers(self, files: list[RowFile], new: Sequence[DataFile]) -> list[RowFile]:
+        """Return the files of the layers that stay. The new layer takes in the others' logs."""
+        layers = [list(same) for _, same in groupby(files, attrgetter("source"))]
         limit = self.shared.sizes.view_row_files
-        if not _changes_rows(new):
-            return len({file.source for file in layers}) >= limit
-        # Each layer may then need a new file of deletes, so fewer of them are worth keeping.
-        is_mostly_hidden = sum(2 * len(file.hidden) - file.rows for file in layers) > 0
-        return is_mostly_hidden or 4 * len({file.source for file in layers}) >= limit
+        if _changes_rows(new):
+            if sum(2 * len(file.hidden) - file.rows for file in files) > 0:
+                return []
+            limit //= 4  # Only a merge keeps inserts from being an append, so they wait longer.
+        if len(layers) < limit:
+            return files
+        # An old layer stays if it is larger than all that is merged, which bounds the rewriting.
+        sizes, count = [sum(file.rows for file in layer) for layer in layers], len(layers) // 2
+        while count and sizes[count - 1] <= sum(sizes[count:]):
+            count -= 1
+        return [*chain(*layers[:count])]
+
+    def _first_id(self, log: DataFile) -> int:
+        return self._numbers[log.file_id] * _SLICE_IDS
+
+    def _read_live(self, logs: Sequence[DataFile], replay: LogReplay) -> Iterator[Rows]:
+        for some in bundle_logs(logs, self.shared.sizes):
+            rows = read_logs(self.shared.storage, some, self._stored)
+            firsts = np.repeat([*map(self._first_id, some)], [log.rows or 0 for log in some])
+            yield replay.live(Rows(rows.table, rows.ids + firsts))
+
+    def _find_rows(self, ascending: RowIds, layers: Sequence[RowFile]) -> Iterator[RowIds]:
+        """Yield the positions of the rows with these ids in each base file, and then each layer."""
+        cuts = ascending.searchsorted(np.arange(len(self._bases) + 1) * _SLICE_IDS).tolist()
+        for base, (start, end) in zip(self._bases, pairwise(cuts), strict=True):
+            ids = ascending[start:end] % _SLICE_IDS
+            # If a file has every id that was given out, its positions are those ids.
+            if len(ids) and base.rows and base.rows != base.next_row_id:
+                ids = BaseFile.open(self.shared.storage, base).positions(ids)
+            yield ids[(ids >= 0) & (ids < (base.rows or 0))]
+        for file in layers:
+            nearest = ascending.take(ascending.searchsorted(file.ids), mode="clip")
+            yield np.flatnonzero(nearest == file.ids)
 
     def _write_rows(
-        self, rows: Iterable[Rows], path_of: Callable[[str], str], ending: str
+        self,
+        rows: Iterable[Rows],
+        size_bytes: int,
+        source: str,
+        path_of: Callable[[str], str],
+        ending: str,
     ) -> list[RowFile]:
         """Write rows to as many files as they need, each at most as large as a file group."""
 
         def write(number: int, parts: list[Rows]) -> RowFile:
             whole = Rows.concat(parts, self._stored)
             path = path_of(f"{number}.{ending}" if number else ending)
-            return replace(self._write_file(whole.table, path, self._sources[-1]), ids=whole.ids)
+            return replace(self._write_file(whole.table, path, source), ids=whole.ids)
 
         sizes = self.shared.sizes
         parts = cut(((r, row_sizes(r.table)) for r in rows), row_ids.LIMIT, sizes.group_bytes)
         # The task holds a file and its rows.
-        with sizes.file_share.reserve(2 * min(self.slice.data_bytes, sizes.group_bytes)):
+        with sizes.file_share.reserve(2 * min(size_bytes, sizes.group_bytes)):
             return [write(number, list(part)) for number, part in enumerate(parts)]
 
     def _write_file(self, rows: pa.Table, path: str, source: str) -> RowFile:
-        viewed = rows.cast(without_times(rows.schema))
-        parts = cut([(viewed, row_sizes(rows))], _ROW_GROUP_ROWS, self.shared.sizes.row_group_bytes)
-        data = encode_parquet(map(pa.concat_tables, parts), {}, self.shared.sizes).data
+        viewed, sizes = rows.cast(without_times(rows.schema)), self.shared.sizes
+        parts = cut([(viewed, row_sizes(rows))], _ROW_GROUP_ROWS, sizes.row_group_bytes)
+        data = encode_parquet(map(pa.concat_tables, parts), {}, sizes).data
         self.shared.storage.write(path, data)
-        return RowFile(path, len(data), len(rows), zone_map(rows, self.shared.metadata), source)
+        bounds = plain_bounds(zone_map(rows, self.shared.metadata))
+        return RowFile(path, len(data), len(rows), bounds, source)
 
 
 def _changes_rows(logs: Iterable[DataFile]) -> bool:
     return any(log.updates or log.deletes for log in logs)
-
-
-def slices_of(files: pa.Table) -> Iterator[tuple[FileSlice, Callable[[], ZoneMap]]]:
-    """Yield each slice of a file table, with a function that returns its base file's zone map."""
-    bases = files.filter(pc.invert(files["is_log"]))
-    rows = {group: row for row, group in enumerate(bases["group"].to_pylist())}
-    zones = bases.drop_columns(NO_FILES.column_names)
-    for slice_ in file_slices(files):
-        yield slice_, partial(zones_at, zones, rows[slice_.group]) if slice_.base else dict
 
 
 def hides_nan(base: BaseFile, stored: pa.Schema) -> bool:

@@ -1,8 +1,10 @@
 """This module finds the actions that take the view from its last version to a table's commit."""
 
-from collections.abc import Set
+import json
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -13,12 +15,13 @@ from hudilike.read.base_files import BaseFile
 from hudilike.runtime import Runtime
 from hudilike.txlog.data_files import DataFile
 from hudilike.txlog.snapshot import Snapshot
+from hudilike.views.bundles import bundle_slices, split_runs
 from hudilike.views.columns import Json
 from hudilike.views.delta import schema, vectors
 from hudilike.views.delta.log import FORMAT, INFO, DeltaState
 from hudilike.views.files import SHARED
 from hudilike.views.layers import RowFile, SharedFiles
-from hudilike.views.slices import SliceFiles, Written, hides_nan, slices_of
+from hudilike.views.slices import BundleFiles, Written, hides_nan
 
 # A file's tags hold the digest of its inputs, and that of its vector's.
 _SOURCE, _VECTOR_SOURCE = "hudilike.source", "hudilike.vector-source"
@@ -28,7 +31,7 @@ _NEVER_MS = 253_402_300_799_000
 
 
 @dataclass(frozen=True)
-class DeltaSlice(SliceFiles):
+class DeltaBundle(BundleFiles):
     """Its records are `add` actions, and those that hold only the vector of one."""
 
     LOCATION = "path"
@@ -45,13 +48,24 @@ class DeltaSlice(SliceFiles):
             "path": quote(file.path, safe="/="),
             "partitionValues": {},
             "size": file.size,
-            "modificationTime": instants.to_ms(self.slice.files[0].instant),
-            "stats": schema.statistics(file.zones, file.rows, self.columns),
+            "modificationTime": instants.to_ms(self.bundle.slices[0].files[0].instant),
+            "stats": schema.statistics(file.bounds, file.rows, self.columns),
             "tags": {_SOURCE: file.source},
         }
 
-    def _hide(self, record: Json, file: RowFile, number: int) -> Json:
-        return {"of": record["path"], "source": file.hidden_by, "positions": file.hidden}
+    def _count_rows(self, record: Json) -> int:
+        if "of" in record:
+            return -int(record["deletionVector"]["cardinality"])
+        return int(json.loads(record["stats"])["numRecords"])
+
+    def _hide(self, files: Sequence[tuple[Json, RowFile]], written: Written) -> list[Json]:
+        sources = {file.hidden_by for _, file in files}
+        known = {(r.get("of"), source): r for source in sources for r in written.get(source, ())}
+        return [
+            known.get((record["path"], file.hidden_by))
+            or {"of": record["path"], "source": file.hidden_by, "positions": file.hidden}
+            for record, file in files
+        ]
 
 
 def next_actions(runtime: Runtime, old: DeltaState, head: Snapshot, listed: Set[str]) -> list[Json]:
@@ -106,16 +120,17 @@ def own_paths(state: DeltaState) -> set[str]:
 def _live_files(
     runtime: Runtime, old: DeltaState, head: Snapshot, listed: Set[str]
 ) -> dict[str, Json]:
-    written = _records(old) if own_paths(old) <= listed else Written()
+    written = _records(old) if own_paths(old) <= listed else {}
     shared = SharedFiles(runtime, head.metadata, head.version, listed)
     columns = schema.columns_of(head.metadata.physical)
-    slices = (DeltaSlice(shared, *each, columns) for each in slices_of(head.files))
-    tasks = (partial(slice_.describe, written) for slice_ in slices)
+    runs = split_runs(head.files, runtime.sizes.manifest_groups)
+    bundles = chain.from_iterable(bundle_slices(run, runtime.sizes) for run in runs)
+    tasks = (partial(DeltaBundle(shared, each, columns).describe, written) for each in bundles)
 
     files: dict[str, Json] = {}
     hidden = vectors.VectorFile(old.version + 1, runtime.new_id())
     for records in run_in_order(runtime.executor, tasks, ahead=runtime.width):
-        for record in records:
+        for record in sorted(records, key=lambda record: "of" in record):
             if "path" in record:
                 files[record["path"]] = record
                 continue
@@ -129,12 +144,12 @@ def _live_files(
 
 
 def _records(state: DeltaState) -> Written:
-    """Return a version's files as the records of a `DeltaSlice`."""
-    found = Written()
+    """Return a version's files as the records of a `DeltaBundle`."""
+    found: dict[str, list[Json]] = {}
     for path, add in state.files.items():
         source, record = add["tags"][_SOURCE], dict(add)
         if vector := record.pop("deletionVector", None):
-            hider = add["tags"][_VECTOR_SOURCE]
-            found.hiders[path] = hider, {"of": path, "source": hider, "deletionVector": vector}
-        found.files.setdefault(source, []).append(record | {"tags": {_SOURCE: source}})
+            hider = {"of": path, "source": add["tags"][_VECTOR_SOURCE], "deletionVector": vector}
+            found.setdefault(hider["source"], []).append(hider)
+        found.setdefault(source, []).append(record | {"tags": {_SOURCE: source}})
     return found

@@ -11,8 +11,7 @@ from pyarrow import types
 
 from hudilike.format.avro import comment_of
 from hudilike.schema import LOCAL_TIMESTAMP, TIMESTAMP, PhysicalSchema, TableMetadata, leaf_types
-from hudilike.txlog.zone_maps import ZoneMap
-from hudilike.views.columns import Json, read_bounds, without_times
+from hudilike.views.columns import Bounds, Json, read_bounds, without_times
 
 # No client knows this writer feature, so the protocol forbids them all to write or to vacuum.
 READ_ONLY = "hudilikeReadOnly"
@@ -106,11 +105,11 @@ def has_types(found: pa.Schema, columns: pa.Schema) -> bool:
     )
 
 
-def statistics(zones: ZoneMap, rows: int, columns: pa.Schema) -> str:
+def statistics(bounds: Bounds, rows: int, columns: pa.Schema) -> str:
     """Return a file's statistics as JSON text. Its bounds may be wider than its live rows."""
     found: dict[str, list[str]] = {"minValues": [], "maxValues": [], "nullCount": []}
     for field in columns:
-        low, high, nulls = read_bounds(zones, field.name)
+        low, high, nulls = read_bounds(bounds, field.name)
         texts = _bound(low, field.type, is_upper=False), _bound(high, field.type, is_upper=True)
         for entries, text in zip(found.values(), (*texts, nulls), strict=True):
             if text is not None:

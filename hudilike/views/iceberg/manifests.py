@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import fastavro
@@ -57,7 +58,8 @@ _MANIFEST_FILE = _record(
 )
 
 
-def _entry_schema(spec: PartitionSpec) -> Json:
+@lru_cache(64)
+def _entry_schema(spec: PartitionSpec) -> Any:
     date = {"type": "int", "logicalType": "date"}
     partition = (_optional(f.id, f.name, date if f.kind == "date" else f.kind) for f in spec.fields)
     data_file = _record(
@@ -74,7 +76,7 @@ def _entry_schema(spec: PartitionSpec) -> Json:
         _by_column(128, "upper_bounds", 129, "bytes"),
         _optional(143, "referenced_data_file", "string"),
     )
-    return _record(
+    entry = _record(
         "manifest_entry",
         _required(0, "status", "int"),
         _optional(1, "snapshot_id", "long"),
@@ -82,6 +84,7 @@ def _entry_schema(spec: PartitionSpec) -> Json:
         _optional(4, "file_sequence_number", "long"),
         _required(2, "data_file", data_file),
     )
+    return fastavro.parse_schema(entry)
 
 
 def encode_manifest(
@@ -94,7 +97,14 @@ def encode_manifest(
         "partition-spec-id": spec.id,
         "content": "deletes" if content == DELETES else "data",
     }
-    return _encode(_entry_schema(spec), entries, header)
+    return _encode(_entry_schema(spec), map(_name_branches, entries), header)
+
+
+def _name_branches(entry: Json) -> Json:
+    """Say that each list is one, or fastavro would check all its items to choose a branch."""
+    file = entry["data_file"]
+    lists = {name: ("array", value) for name, value in file.items() if isinstance(value, list)}
+    return entry | {"data_file": file | lists}
 
 
 def summarize(entries: Sequence[Json], spec: PartitionSpec) -> Json:
@@ -119,8 +129,7 @@ def decode(data: bytes) -> list[Json]:
     """Decode a manifest or manifest list. Dates stay numbers, since Python's end in 9999."""
     try:
         blocks: Any = fastavro.block_reader(io.BytesIO(data))
-        plain = json.loads(blocks.metadata["avro.schema"], object_hook=_drop_logical_type)
-        schema = fastavro.parse_schema(plain)
+        schema = _parse_plain(blocks.metadata["avro.schema"])
         records: list[Any] = [
             fastavro.schemaless_reader(block.bytes_, schema, None)
             for block in blocks
@@ -141,11 +150,16 @@ def _range(field: SpecField, entries: Sequence[Json]) -> Json:
     }
 
 
-def _encode(schema: Json, records: Sequence[Json], header: Mapping[str, object]) -> bytes:
+def _encode(schema: Json, records: Iterable[Json], header: Mapping[str, object]) -> bytes:
     sink = io.BytesIO()
     metadata = {name: str(value) for name, value in {**header, "format-version": 2}.items()}
     fastavro.writer(sink, schema, records, codec="deflate", metadata=metadata)
     return sink.getvalue()
+
+
+@lru_cache(64)
+def _parse_plain(schema_json: str) -> Any:
+    return fastavro.parse_schema(json.loads(schema_json, object_hook=_drop_logical_type))
 
 
 def _drop_logical_type(type_: Json) -> Json:

@@ -13,8 +13,7 @@ from pyarrow import types
 
 from hudilike.format.avro import comment_of
 from hudilike.schema import LOCAL_TIMESTAMP, TIMESTAMP, PhysicalSchema, TableMetadata, avro_names
-from hudilike.txlog.zone_maps import ZoneMap
-from hudilike.views.columns import Json, read_bounds, without_times
+from hudilike.views.columns import Bounds, Json, read_bounds, without_times
 
 NAME_MAPPING = "schema.name-mapping.default"
 
@@ -167,12 +166,12 @@ def _mapped_ids(mapping: Sequence[Json]) -> Iterator[int]:
         yield from _mapped_ids(entry.get("fields", ()))
 
 
-def statistics(zones: ZoneMap, rows: int, columns: Mapping[str, Column]) -> Json:
+def statistics(bounds: Bounds, rows: int, columns: Mapping[str, Column]) -> Json:
     found: dict[str, dict[int, Any]] = {
         name: {} for name in ("value_counts", "null_value_counts", "lower_bounds", "upper_bounds")
     }
     for name, column in columns.items():
-        low, high, nulls = read_bounds(zones, name)
+        low, high, nulls = read_bounds(bounds, name)
         if nulls is not None:
             found["value_counts"][column.id] = rows
             found["null_value_counts"][column.id] = nulls
@@ -249,7 +248,7 @@ class PartitionSpec:
         ]
         return {"spec-id": self.id, "fields": fields}
 
-    def partition_of(self, zones: ZoneMap) -> Json:
+    def partition_of(self, bounds: Bounds) -> Json:
         """Return the partition values that all of a file's rows share, or {} if there are none.
 
         The folder does not tell: null and empty text share one, as may any values in an adopted
@@ -257,7 +256,7 @@ class PartitionSpec:
         """
         values: Json = {}
         for field in self.fields:
-            low, high, nulls = read_bounds(zones, field.stored_name)
+            low, high, nulls = read_bounds(bounds, field.stored_name)
             # PyIceberg fails on some filters if a partition value is null.
             if nulls != 0 or None in (low, high) or field.apply(low) != field.apply(high):
                 return {}

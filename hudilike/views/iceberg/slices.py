@@ -1,9 +1,12 @@
-"""A file slice becomes Iceberg files: its base file, its logs' rows, and position deletes."""
+"""A bundle becomes Iceberg files: its base files, its logs' rows, and position deletes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -12,7 +15,7 @@ from pyarrow import types
 from hudilike.arrays import to_mask
 from hudilike.format.meta_columns import COMMIT_TIME
 from hudilike.read.base_files import CODED_TEXT, BaseFile
-from hudilike.schema import PhysicalSchema, constant, leaf_types
+from hudilike.schema import PhysicalSchema, leaf_types
 from hudilike.storage import Storage
 from hudilike.txlog.data_files import DataFile
 from hudilike.views.columns import Json, without_times
@@ -27,7 +30,7 @@ from hudilike.views.iceberg.schema import (
     to_pairs,
 )
 from hudilike.views.layers import RowFile
-from hudilike.views.slices import SliceFiles, Written, hides_nan
+from hudilike.views.slices import BundleFiles, Written, hides_nan
 
 FIELD_ID = b"PARQUET:field_id"
 # The field ids that Iceberg reserves for the columns of a position delete file.
@@ -44,73 +47,103 @@ _VECTORIZED = {"PLAIN", "DELTA_BINARY_PACKED", "RLE", "BIT_PACKED", *_DICTIONARY
 
 
 @dataclass(frozen=True)
-class IcebergSlice(SliceFiles):
+class IcebergBundle(BundleFiles):
     LOCATION = "file_path"
 
     draft: Draft
+    # Whether the last snapshot has this one's schema, by which records name columns.
+    has_same_schema: bool
 
     def select_inserted(self, files: list[Json], instants: Collection[str]) -> list[Json]:
-        """Return files with just the rows of these commits. `files` hold all the slice's rows."""
-        schema = pa.schema({COMMIT_TIME: pa.string()})
-        times = self._reader.all(self.slice, schema)
-        is_inserted = to_mask(pc.is_in(times.table[0], pa.array(instants, pa.string())))
-        if not is_inserted.any():
+        """Return files with just the rows of these commits. `files` hold all the bundle's rows."""
+        schema, wanted = pa.schema({COMMIT_TIME: pa.string()}), pa.array(instants, pa.string())
+        inserted, earliest = [], min(instants)
+        for slice_ in self.bundle.slices:
+            if any(file.instant >= earliest for file in slice_.files):
+                times = self._reader.all(slice_, schema)
+                inserted.append((slice_, times.ids[to_mask(pc.is_in(times.table[0], wanted))]))
+        if not (count := sum(len(ids) for _, ids in inserted)):
             return []
-        if is_inserted.all():
+        if count == sum(map(self._count_rows, files)):
             return files
-        parts = self._reader.stream(self.slice, self._stored, times.ids[is_inserted])
-        # This digest differs from the slice's, so that no later refresh reuses the files.
-        source = self.draft.digest([self._sources[-1]])
-        path_of = partial(self.draft.path, folder.DATA, source)
-        return list(map(self._describe, self._write_rows(parts, path_of, _INSERTED)))
+        parts = chain(
+            *(self._reader.stream(s, self._stored, ids) for s, ids in inserted if len(ids))
+        )
+        # This digest differs from the bundle's, so that no later refresh reuses the files.
+        source = self.draft.digest(file.path for slice_, _ in inserted for file in slice_.files)
+        path_of, size = partial(self.draft.path, folder.DATA, source), self.shared.sizes.group_bytes
+        return list(map(self._describe, self._write_rows(parts, size, source, path_of, _INSERTED)))
+
+    def _find_base(self, base: DataFile, source: str, written: Written) -> Json | None:
+        own = written.get(self.draft.folder.location(base.path)) if self.has_same_schema else None
+        return own[0] if own else super()._find_base(base, source, written)
 
     def _suits_engines(self, base: DataFile, written: Written) -> bool:
         # Only another program's file can have columns that a later schema conflicts with.
-        is_known = (
-            self.draft.folder.location(base.path) in written.files and base.checksum is not None
-        )
+        is_known = self.draft.folder.location(base.path) in written and base.checksum is not None
         return is_known or suits_engines(self.draft.storage, base, self.draft.metadata.physical)
 
     def _describe(self, file: RowFile) -> Json:
         return {
             **_file(DATA, self.draft.folder.location(file.path), file.size, file.rows),
-            **statistics(file.zones, file.rows, self.draft.columns.by_stored_name),
-            "partition": self.draft.spec.partition_of(file.zones),
+            **statistics(file.bounds, file.rows, self.draft.columns.by_stored_name),
+            "partition": self.draft.spec.partition_of(file.bounds),
         }
 
-    def _hide(self, record: Json, file: RowFile, number: int) -> Json:
-        target, positions, sink = record["file_path"], file.hidden, pa.BufferOutputStream()
-        table = pa.table([constant(target, len(positions)), positions], schema=_POSITIONS)
+    def _count_rows(self, record: Json) -> int:
+        count: int = record["record_count"]
+        return -count if record["content"] == DELETES else count
+
+    def _hide(self, files: Sequence[tuple[Json, RowFile]], written: Written) -> list[Json]:
+        """Return a file of deletes for each partition, since it applies to no other."""
+        source = max((file.hidden_by for _, file in files), key=self._sources.index)
+        partitions = defaultdict[tuple[object, ...], list[tuple[Json, RowFile]]](list)
+        for record, file in sorted(files, key=lambda pair: pair[0]["file_path"]):
+            partitions[*record["partition"].values()].append((record, file))
+        return [self._write_deletes(alike, source, written) for alike in partitions.values()]
+
+    def _write_deletes(
+        self, files: Sequence[tuple[Json, RowFile]], source: str, written: Written
+    ) -> Json:
+        targets = [record["file_path"] for record, _ in files]
+        # Two refreshes may have written different layers for the same logs.
+        ending = f"{self.shared.digests(targets)[-1]}-{_HIDDEN}"
+        for record in written.get(source, ()):
+            if record["file_path"].endswith(ending):
+                return record
+
+        positions = np.concatenate([file.hidden for _, file in files])
+        codes = np.arange(len(files), dtype=np.int32).repeat([len(f.hidden) for _, f in files])
+        paths = pa.DictionaryArray.from_arrays(codes, targets, safe=False)
         pq.write_table(
-            table, sink, store_schema=False, write_page_checksum=True, use_dictionary=["file_path"]
+            pa.table([paths, positions], schema=_POSITIONS),
+            sink := pa.BufferOutputStream(),
+            store_schema=False,
+            write_page_checksum=True,
+            use_dictionary=["file_path"],
         )
         data = memoryview(sink.getvalue()).cast("B")
-        ending = f"{number}.{_HIDDEN}" if number else _HIDDEN
-        location = self.draft.write(folder.DATA, file.hidden_by, ending, data)
+        location = self.draft.write(folder.DATA, source, ending, data)
 
         # Equal bounds on the path tell an engine the one file that the positions apply to.
-        def bounds(position: int) -> list[Json]:
+        def bounds(target: str, position: int) -> list[Json]:
             path = encode_value(target, "string")
             return to_pairs({_PATH_ID: path, _POSITION_ID: encode_value(position, "long")})
 
         return {
-            **_file(DELETES, location, len(data), len(table)),
-            "partition": record["partition"],
-            "lower_bounds": bounds(int(positions.min())),
-            "upper_bounds": bounds(int(positions.max())),
-            "referenced_data_file": target,
+            **_file(DELETES, location, len(data), len(positions)),
+            "partition": files[0][0]["partition"],
+            "lower_bounds": bounds(targets[0], int(positions.min())),
+            "upper_bounds": bounds(targets[-1], int(positions.max())),
+            "referenced_data_file": targets[0] if len(targets) == 1 else None,
         }
 
 
 def group_by_source(files: Sequence[Json]) -> Written:
     """Group a snapshot's files by the digest of their inputs. A base file has its own group."""
-    found = Written()
+    found: dict[str, list[Json]] = {}
     for file in files:
-        source = folder.source_of(file["file_path"])
-        if file["content"] == DELETES:
-            found.hiders[file["referenced_data_file"]] = source, file
-        else:
-            found.files.setdefault(source, []).append(file)
+        found.setdefault(folder.source_of(file["file_path"]), []).append(file)
     return found
 
 

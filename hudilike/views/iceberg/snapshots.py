@@ -1,12 +1,11 @@
 """This module writes a commit's Iceberg snapshot, reusing all it can from the previous one."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,13 +13,14 @@ from hudilike.format import instants
 from hudilike.pool import run_in_order
 from hudilike.runtime import Runtime
 from hudilike.txlog.snapshot import Snapshot
+from hudilike.views.bundles import bundle_slices, split_runs
 from hudilike.views.columns import Json
 from hudilike.views.iceberg import manifests
 from hudilike.views.iceberg.folder import MANIFESTS, Draft, checksums, inventory_of, source_of
 from hudilike.views.iceberg.manifests import ADDED, DATA, DELETED, DELETES, EXISTING
 from hudilike.views.iceberg.schema import UNPARTITIONED, PartitionSpec
-from hudilike.views.iceberg.slices import IcebergSlice, group_by_source
-from hudilike.views.slices import Written, slices_of
+from hudilike.views.iceberg.slices import IcebergBundle, group_by_source
+from hudilike.views.slices import Written
 
 # Summary keys for the versions of the table's last commit, and of its last change to the rows.
 COMMIT, STATE = "hudilike.commit-slot", "hudilike.state-slot"
@@ -33,14 +33,14 @@ _OF_REMOVED = ("content", "file_path", "file_format", "record_count", "file_size
 
 @dataclass(frozen=True)
 class _ManifestGroup:
-    """File groups that share their manifests, each with its Iceberg files."""
+    """File groups that share their manifests, in bundles, each with its Iceberg files."""
 
     source: str
-    slices: list[tuple[IcebergSlice, list[Json]]]
+    bundles: list[tuple[IcebergBundle, list[Json]]]
 
     @property
     def files(self) -> list[Json]:
-        return [file for _, files in self.slices for file in files]
+        return [file for _, files in self.bundles for file in files]
 
 
 class SnapshotWriter:
@@ -59,7 +59,7 @@ class SnapshotWriter:
     def write(self, inserts: Collection[str]) -> None:
         """Write the snapshots. `inserts` are the instants since the parent if all just insert."""
         draft, parent = self._draft, self._parent
-        parts = _split_groups(self._head.files, draft.sizes.manifest_groups)
+        parts = split_runs(self._head.files, draft.sizes.manifest_groups)
         sources = {draft.digest(_paths(files)): files for files in parts}
         before = draft.folder.records(parent["manifest-list"]) if parent else []
         live = [m for m in before if m["added_files_count"] or m["existing_files_count"]]
@@ -96,10 +96,16 @@ class SnapshotWriter:
 
     def _describe(self, source: str, files: pa.Table, written: Written) -> _ManifestGroup:
         draft = self._draft
-        slices = [IcebergSlice(draft.shared, *each, draft) for each in slices_of(files)]
-        tasks = (partial(slice_.describe, written) for slice_ in slices)
+        is_same = bool(
+            self._parent and self._parent["schema-id"] == draft.columns.schema["schema-id"]
+        )
+        bundles = [
+            IcebergBundle(draft.shared, bundle, draft, is_same)
+            for bundle in bundle_slices(files, draft.sizes)
+        ]
+        tasks = (partial(bundle.describe, written) for bundle in bundles)
         described = run_in_order(self._runtime.executor, tasks, ahead=self._runtime.width)
-        return _ManifestGroup(source, list(zip(slices, described, strict=True)))
+        return _ManifestGroup(source, list(zip(bundles, described, strict=True)))
 
     def _write_interim(
         self, shards: Sequence[_ManifestGroup], live: list[Json], inserts: Collection[str]
@@ -109,9 +115,9 @@ class SnapshotWriter:
         Engines read incrementally only from appends, and pass over other snapshots in silence.
         """
         tasks = (
-            partial(slice_.select_inserted, files, inserts)
+            partial(bundle.select_inserted, files, inserts)
             for shard in shards
-            for slice_, files in shard.slices
+            for bundle, files in shard.bundles
             if any(file["file_path"] not in self._entries for file in files)
         )
         final = self._draft
@@ -202,20 +208,6 @@ class SnapshotWriter:
 def is_interim(snapshot: Json) -> bool:
     """Return whether the snapshot is the `append` that was published ahead of a rewrite."""
     return bool(snapshot["snapshot-id"] >= _INTERIM)
-
-
-def _split_groups(files: pa.Table, mean_groups: int) -> Iterator[pa.Table]:
-    """Split files into runs of neighbouring file groups, each run for one set of manifests.
-
-    A group's number decides whether it starts a run, so adding or removing one changes no other
-    run.
-    """
-    # The sort is stable, so logs stay in order.
-    files = files.sort_by([("partition", "ascending"), ("file_id", "ascending")])
-    groups = files["group"].to_numpy()
-    starts = np.flatnonzero((np.diff(groups, prepend=0) != 0) & (groups % mean_groups == 0))
-    for start, stop in pairwise(sorted({0, *starts.tolist(), len(files)})):
-        yield files[start:stop]
 
 
 def _paths(files: pa.Table) -> list[str]:
