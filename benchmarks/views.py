@@ -1,6 +1,6 @@
 """What refreshing the views costs beside an upsert, and how fast deltalake scans the Delta view.
 
-python -m benchmarks.views [--rows 3000000] [--batch 10000] [--upserts 5] [--no-scans]
+python -m benchmarks.views [--rows 3000000] [--batch 10000] [--upserts 12] [--no-scans]
 """
 
 import argparse
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=3_000_000)
     parser.add_argument("--batch", type=int, default=10_000)
-    parser.add_argument("--upserts", type=int, default=5, help="with no compaction in between")
+    parser.add_argument("--upserts", type=int, default=12, help="with no compaction in between")
     parser.add_argument("--no-scans", action="store_true", help="which hold the table in memory")
     options = parser.parse_args(arguments)
     timed, ratios = Timings(), [("refresh both views", "upsert")]

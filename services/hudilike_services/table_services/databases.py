@@ -142,9 +142,6 @@ class MirroredTableServices(TableServices):
         self.named_instant = ""
         self._inspected: Snapshot | None = None
         self._read_at = time.monotonic()
-        # The state in which a turn last found nothing to rewrite, and when one is due all the same.
-        self._settled_instant: str | None = None
-        self._idle_turn_at = 0.0
 
     @property
     def needs_inspection(self) -> bool:
@@ -155,20 +152,13 @@ class MirroredTableServices(TableServices):
     def needs_turn(self) -> bool:
         if self.named_instant and self._glue and not self._glue.location:
             return True
-        if not (seen := self._seen):
-            return bool(self.named_instant)
-        has_changed = max(seen.state.instant, self.named_instant) != self._settled_instant
-        return has_changed or time.monotonic() >= self._idle_turn_at
+        return self._is_behind or super().needs_turn
 
-    def run_all(self) -> bool:
-        before, self._settled_instant = self._seen, None
-        succeeded, after = super().run_all(), self._seen
-        # A turn that rewrote files may have left some, for lack of budget. So another follows it.
-        if succeeded and before and after and before.commit == after.commit:
-            has_logs = after.files["is_log"].to_numpy().any()
-            self._settled_instant = None if has_logs else after.state.instant
-        self._idle_turn_at = time.monotonic() + random.uniform(*_IDLE_TURN_S)
-        return succeeded
+    def pass_over(self) -> None:
+        """Leave out a turn for good, since the latest point has shown that it is not needed."""
+
+    def _idle_s(self, snapshot: Snapshot, has_changed: bool) -> float:
+        return random.uniform(*_IDLE_TURN_S)
 
     def _take_turn(self) -> bool:
         with self._turns:
@@ -180,14 +170,13 @@ class MirroredTableServices(TableServices):
             super()._publish(glue, table)
 
     @property
-    def _seen(self) -> Snapshot | None:
-        table = self._sink.opened
-        return table.engine.seen if table else None
+    def _is_behind(self) -> bool:
+        """Whether the latest point names a state that this process has not read."""
+        return (seen.state.instant if (seen := self._seen) else "") < self.named_instant
 
     @property
     def _must_read(self) -> bool:
-        seen = self._seen
-        if self._inspecting.error or (seen.state.instant if seen else "") < self.named_instant:
+        if self._inspecting.error or self._is_behind:
             return True
         return bool(self._backlog.log_files) and time.monotonic() >= self._read_at + _REREAD_S
 

@@ -135,9 +135,13 @@ class Compactor:
         return [database.survey.start() for database in self._databases.values()]
 
     def _start_turns(self, cron: str) -> None:
-        tables = [table for table in self._tables if table.cron == cron and table.needs_turn]
-        for table in tables:
-            table.mark_due()
+        tables = []
+        for table in (table for table in self._tables if table.cron == cron):
+            if table.needs_turn:
+                table.mark_due()
+                tables.append(table)
+            else:
+                table.pass_over()
         start_staggered((table.turn for table in tables), self._timeouts.stagger_s, repeat=True)
 
     def _monitor(self, may_compact: bool) -> None:

@@ -11,7 +11,8 @@ from functools import partial
 import pyarrow as pa
 
 from hudilike import HudilikeError, Table
-from hudilike.engine import FileSlice, dask_executor, instants
+from hudilike.engine import FileSlice, Snapshot, dask_executor, instants
+from hudilike.schema import duration_ms
 from hudilike.storage import storage_errors
 from hudilike_services import metrics
 from hudilike_services.config import CompactorConfig, TableServicesConfig
@@ -30,6 +31,9 @@ log = logging.getLogger("hudilike")
 
 # After a turn, early compaction waits this many times as long as the last compaction took.
 _REST_FACTOR = 4
+# States expire while a table is idle, so it still gets so many turns within its retention.
+_IDLE_TURNS = 24
+_DAY_MS = 86_400_000
 
 
 class Cancellation(threading.Event):
@@ -63,7 +67,11 @@ class TableServices:
         self._compactor = compactor
         self._stopping = Cancellation(stopping)
         self._backlog = TableBacklog()
-        self._is_due = False
+        self._is_due = self._was_passed_over = False
+        # The digest of the snapshot in which a turn last left nothing to rewrite, and when a turn
+        # is due all the same.
+        self._settled: str | None = None
+        self._idle_turn_at = 0.0
         self._compaction_s = self._rested_at = 0.0
         self._spent_bytes = 0
         self._inspecting = ServiceTask(sink.name, "inspect")
@@ -89,7 +97,17 @@ class TableServices:
 
     @property
     def needs_turn(self) -> bool:
-        return True
+        """Whether a turn may find work, by what this process has seen. That costs no request."""
+        if self._inspecting.error or self._backlog.oldest_pending:
+            return True
+        if not (seen := self._seen):
+            return False
+        return seen.digest != self._settled or time.monotonic() >= self._idle_turn_at
+
+    @property
+    def _seen(self) -> Snapshot | None:
+        table = self._sink.opened
+        return table.engine.seen if table else None
 
     @property
     def _is_slow(self) -> bool:
@@ -105,13 +123,35 @@ class TableServices:
         """Make the next turn a full one."""
         for task in self._steps:
             task.mark_due()
-        self._is_due = True
+        self._is_due, self._was_passed_over = True, False
+
+    def pass_over(self) -> None:
+        """Leave out a turn. It is made up if the next inspection finds that it was needed."""
+        self._was_passed_over = True
+        for task in self._steps:
+            task.succeed()
 
     def run_all(self) -> bool:
         """Run every step, even after a failure: on a full disk, it is the clean that helps."""
-        self._spent_bytes = 0
+        before, settled = self._seen, self._settled
+        self._spent_bytes, self._settled = 0, None
         outcomes = [self._run(task, step) for task, step in self._steps.items()]
+        # A turn that rewrote files may have left some, for lack of budget. So another follows it.
+        is_quiet = (after := self._seen) and before and before.commit == after.commit
+        if after and is_quiet and all(outcomes) and not after.files["is_log"].to_numpy().any():
+            self._settled = after.digest
+            self._idle_turn_at = time.monotonic() + self._idle_s(after, after.digest != settled)
         return all(outcomes)
+
+    def _idle_s(self, snapshot: Snapshot, has_changed: bool) -> float:
+        """Return how long an idle table may go without a turn."""
+        kept_ms, tombstones_ms, grace_ms = (
+            duration_ms(snapshot.metadata.setting(name))
+            for name in ("retain_for", "tombstone_retention", "reader_grace")
+        )
+        idle_ms = min(kept_ms // _IDLE_TURNS, tombstones_ms // _IDLE_TURNS, _DAY_MS)
+        # What a change has superseded can go once readers have had their grace.
+        return (min(idle_ms, grace_ms) if has_changed else idle_ms) / 1000
 
     def _export_metrics(self) -> None:
         """A scrape reads no storage. It works out the ages, which so grow during an outage too."""
@@ -128,8 +168,12 @@ class TableServices:
 
     def _inspect(self) -> bool:
         def inspect() -> None:
+            was_passed_over, self._was_passed_over = self._was_passed_over, False
             self._backlog = self._find_backlog()
-            if self.may_compact_early and self._is_slow:
+            if was_passed_over and self.needs_turn:
+                self.mark_due()
+                self.turn.start(repeat=True)
+            elif self.may_compact_early and self._is_slow:
                 self.turn.start(repeat=True)
 
         succeeded = not self._stopping.is_set() and self._inspecting.run(inspect)
@@ -245,9 +289,12 @@ class ServiceTask:
             log.error("upkeep failed", extra=self._fields | {"error": text}, exc_info=not is_known)
             self._errors.inc()
             return False
+        self.succeed()
+        return True
+
+    def succeed(self) -> None:
         self._due_at = self.error = None
         self._last_success.set_to_current_time()
-        return True
 
 
 def _age_s(timestamp: float | None) -> float:

@@ -20,6 +20,7 @@ from tests.judges.spark import SparkError
 from tests.judges.trino import TrinoError
 from tests.services.catalog.catalogs import ROWS, make_table
 from tests.test_flights import KEY, run
+from tests.views.test_bundles import compact_some, with_groups
 from tests.views.test_values import adopted_from_pyarrow, with_every_type
 
 pytestmark = pytest.mark.xdist_group("iceberg")
@@ -196,6 +197,21 @@ def test_adopted_tables_that_spark_wrote(engines, lake, unpack, name):
     check(engines, place.name, table)
     table.delete(table.scan().to_arrow()[:1])
     check(engines, place.name, table)
+
+
+@pytest.mark.parametrize("partition_by", [(), "region"])
+def test_one_file_of_deletes_serves_many_file_groups(engines, lake, partition_by):
+    place = lake.new_place()
+    table = with_groups(place.uri, 20, partition_by=partition_by)
+    for seq in (1, 2, 3):
+        table.upsert([up(key, seq) for key in range(0, 230, seq + 2)] + [down(seq * 41, seq + 1)])
+        if seq == 3:
+            compact_some(table, lambda slices: slices[:3])
+        summary = table.engine.refresh_view("iceberg").metadata["snapshots"][-1]["summary"]
+        assert summary["total-delete-files"] == "1"
+        check(engines, place.name, table)
+        expected = sorted(table.scan(where="id < 35").to_arrow()["id"].to_pylist())
+        assert [ids_by(engine, place.name, "id < 35") for engine in engines] == [expected] * 2
 
 
 def test_aggregates_are_those_of_the_rows(engines, lake):

@@ -11,6 +11,7 @@ import pytest
 
 from hudilike import Table
 from hudilike.cli import main
+from hudilike.txlog.history import History
 from tests.checks import SCHEMA, TINY, check, create, down, reopen, up
 from tests.maintenance.test_adoption import ELIGIBLE
 from tests.services.table_services.lakes import config_of, run_once
@@ -71,7 +72,12 @@ def test_a_random_life(path, seed):
         assert named_paths(path) <= stored_paths(path)
         assert seed % 2 or named_paths(path) == stored_paths(path)
         kept = {state.info["instant"] for state in log_of(path).states()}
-        assert kept >= {c.instant for c in table.history()} & {i for i, _ in published.values()}
+        # A state may be readable only through a later compaction, whose version then stands for it.
+        history = History(table.engine.txlog, table.engine.latest())
+        commits = [c for c, _ in history.retained()] + [
+            s.commit for s in history.savepoints.values()
+        ]
+        assert kept >= {c.instant for c in commits} & {i for i, _ in published.values()}
         for version in {*log_of(path).versions} & published.keys():
             assert_delta(path, published[version][1], version)
 
