@@ -1,11 +1,11 @@
 """This module encodes Parquet that is quick to write and that Spark reads correctly.
 
 pyarrow writes a file on one core. So each row group is encoded as a file of its own, side by side
-with the next ones, and those files are joined.
+with the next ones if cores are free, and those files are joined.
 """
 
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -50,6 +50,9 @@ _ROW_GROUPS = 4
 _COLUMNS, _GROUP_OFFSET, _ORDINAL = 1, 5, 7
 _CHUNK_OFFSET, _CHUNK_METADATA = 2, 3
 _DATA_OFFSET, _DICTIONARY_OFFSET = 9, 11
+
+# This has an entry for each file of several row groups that the process is encoding.
+_under_way: set[object] = set()
 
 
 @dataclass(frozen=True)
@@ -116,9 +119,9 @@ def _encode(
         return _seal(_start_file(only.chunks), only.metadata, only.footer, only.pages)
 
     tasks = (partial(_encode_row_group, rows, options, {}) for rows in chain([first], second, rest))
-    ahead = min(CORES - 1, sizes.memory_bytes // 32 // sizes.row_group_bytes)
+    width = sizes.memory_bytes // 32 // sizes.row_group_bytes + 1
     file, footers, pages = _start_file(b""), [], []
-    for number, group in enumerate(run_in_order(POOL, tasks, ahead=ahead)):
+    for number, group in enumerate(_on_free_cores(tasks, width)):
         shift = file.tell() - len(_MAGIC)
         footers.append(_move(group.footer, shift, number) if number else group.metadata)
         file.write(group.chunks)
@@ -128,6 +131,17 @@ def _encode(
         metadata.append_row_groups(each)
     metadata.write_metadata_file(sink := pa.BufferOutputStream())
     return _seal(file, metadata, sink.getvalue().to_pybytes().removeprefix(_MAGIC), pages)
+
+
+def _on_free_cores(tasks: Iterator[Callable[[], _RowGroup]], width: int) -> Iterator[_RowGroup]:
+    """Run up to `width` tasks at a time. Sharing a core with other files would only cost memory."""
+    _under_way.add(own := object())
+    try:
+        for first in tasks:
+            others = [*islice(tasks, max(min(CORES // len(_under_way), width) - 1, 0))]
+            yield from run_in_order(POOL, [first, *others], ahead=None) if others else [first()]
+    finally:
+        _under_way.discard(own)
 
 
 def _writer_options(first: pa.Table, unbounded: set[str]) -> dict[str, Any]:
