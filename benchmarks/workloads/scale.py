@@ -21,7 +21,7 @@ from benchmarks.workloads.data import Source, orders_source
 LOAD, COMPACTION = "Streamed load", "Compaction of every group"
 IN_GROUPS = f"{COMPACTION}: memory added, in file groups"
 
-_KEYS_PER_COPY = 10**8
+KEYS_PER_COPY = 10**8
 
 
 def at(rows: int, work: str) -> str:
@@ -50,7 +50,7 @@ def measure(run: Run) -> None:
     for table in tables:
         worker = table.new_worker()
         run.settle()
-        table.result.add(LOAD, OURS, worker.call(_load, source.path, table.copies))
+        table.result.add(LOAD, OURS, worker.call(load_copies, source.path, table.copies))
         steps.add_peak(table.result, LOAD, worker)
         table.result.add("Memory before any work", OURS, worker.idle.total, "MB")
     for rows, count in zip(run.size.batches, (20, 10, 5), strict=True):
@@ -103,10 +103,10 @@ def _compact_and_check(table: _Table) -> None:
 
 
 def _shifted(rows: pa.Table | pa.RecordBatch, copy: int) -> pa.Table | pa.RecordBatch:
-    return rows.set_column(0, KEY, pc.add(rows[KEY], copy * _KEYS_PER_COPY))
+    return rows.set_column(0, KEY, pc.add(rows[KEY], copy * KEYS_PER_COPY))
 
 
-def _load(subject: Subject, path: Path, copies: int) -> float:
+def load_copies(subject: Subject, path: Path, copies: int) -> float:
     # Batches are read as they are asked for, so that any which the table holds on to count.
     file = pa.ipc.open_file(pa.OSFile(str(path)))
 
@@ -116,6 +116,23 @@ def _load(subject: Subject, path: Path, copies: int) -> float:
 
     stream = pa.RecordBatchReader.from_batches(file.schema, batches())
     return timed(lambda: subject.system.load(stream))[0]
+
+
+def get_row(subject: Subject, path: Path) -> float:
+    """Unlike `Subject.get`, this needs no copy of the table to check its result."""
+    row = read_input(path)
+    seconds, found = timed(lambda: subject.system.get(row[KEY][0].as_py()))
+    if found.to_pylist() != row.to_pylist():
+        raise WrongRowsError(f"returned {found.to_pylist()}")
+    return seconds
+
+
+def upsert_half_new(subject: Subject, path: Path) -> float:
+    rows = read_input(path)
+    seconds, commit = timed(lambda: subject.system.table.upsert(rows))
+    if (commit.inserted, commit.updated) != (len(rows) // 2, len(rows) - len(rows) // 2):
+        raise WrongRowsError(f"inserted {commit.inserted:,} and updated {commit.updated:,} rows")
+    return seconds
 
 
 def _groups_touched(subject: Subject) -> int:
@@ -133,7 +150,7 @@ def _check(subject: Subject, inputs: list[Path], copies: int) -> None:
     first, *batches = map(read_input, inputs)
     seen = 0
     for copy in range(copies):
-        keys = Between(KEY, copy * _KEYS_PER_COPY, (copy + 1) * _KEYS_PER_COPY - 1)
+        keys = Between(KEY, copy * KEYS_PER_COPY, (copy + 1) * KEYS_PER_COPY - 1)
         found = subject.system.read(Query(where=keys))
         Expected([_shifted(first, copy), *batches]).check(Query(where=keys), found)
         seen += len(found)
