@@ -30,6 +30,8 @@ from benchmarks.workloads.scale import KEYS_PER_COPY, get_row, load_copies, upse
 from hudilike.memory import memory_budget
 
 _ROUNDS = 15
+# A commit spools its rows, and all of them at once would take another 50 GB of disk.
+_COPIES_PER_COMMIT = 10
 
 
 def main(arguments: Sequence[str] | None = None) -> bool:
@@ -73,7 +75,7 @@ def _measure(run: Run, source: Source, sizes: Sequence[int]) -> dict[int, Result
 
         for copies, result in results.items():
             worker = new_worker(copies)
-            result.add(steps.LOAD, OURS, worker.call(load_copies, source.path, copies))
+            result.add(steps.LOAD, OURS, _load(worker, source, range(copies)))
             result.add(f"{steps.LOAD}: peak memory", OURS, worker.peak().anonymous, "MB")
             worker.stop()
 
@@ -88,6 +90,16 @@ def _measure(run: Run, source: Source, sizes: Sequence[int]) -> dict[int, Result
         for copies, worker in workers.items():
             results[copies].add("These calls: peak memory", OURS, worker.peak().anonymous, "MB")
     return results
+
+
+def _load(worker: Worker, source: Source, copies: range) -> float:
+    seconds = 0.0
+    for start in copies[::_COPIES_PER_COMMIT]:
+        seconds += worker.call(load_copies, source.path, copies[start : start + _COPIES_PER_COMMIT])
+        if not start:
+            worker.call(Subject.open)
+    worker.call(Subject.close)
+    return seconds
 
 
 def _calls(run: Run, source: Source) -> Iterator[tuple[str, Callable[..., float], pa.Table, bool]]:

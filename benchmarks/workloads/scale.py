@@ -50,7 +50,7 @@ def measure(run: Run) -> None:
     for table in tables:
         worker = table.new_worker()
         run.settle()
-        table.result.add(LOAD, OURS, worker.call(load_copies, source.path, table.copies))
+        table.result.add(LOAD, OURS, worker.call(load_copies, source.path, range(table.copies)))
         steps.add_peak(table.result, LOAD, worker)
         table.result.add("Memory before any work", OURS, worker.idle.total, "MB")
     for rows, count in zip(run.size.batches, (20, 10, 5), strict=True):
@@ -106,16 +106,18 @@ def _shifted(rows: pa.Table | pa.RecordBatch, copy: int) -> pa.Table | pa.Record
     return rows.set_column(0, KEY, pc.add(rows[KEY], copy * KEYS_PER_COPY))
 
 
-def load_copies(subject: Subject, path: Path, copies: int) -> float:
+def load_copies(subject: Subject, path: Path, copies: range) -> float:
+    """The first copy makes the table, and later ones go into the open table."""
     # Batches are read as they are asked for, so that any which the table holds on to count.
     file = pa.ipc.open_file(pa.OSFile(str(path)))
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for copy in range(copies):
+        for copy in copies:
             yield from (_shifted(file.get_batch(n), copy) for n in range(file.num_record_batches))
 
     stream = pa.RecordBatchReader.from_batches(file.schema, batches())
-    return timed(lambda: subject.system.load(stream))[0]
+    write = subject.system.upsert if copies.start else subject.system.load
+    return timed(lambda: write(stream))[0]
 
 
 def get_row(subject: Subject, path: Path) -> float:
