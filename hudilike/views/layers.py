@@ -1,9 +1,11 @@
 """The Parquet files that views share, and the indexes by which a refresh finds and reuses them."""
 
 import hashlib
-from collections.abc import Iterable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,7 @@ from hudilike.format.row_ids import RowIds
 from hudilike.read.merge import NO_IDS
 from hudilike.runtime import Runtime
 from hudilike.schema import TableMetadata
+from hudilike.txlog.log import LogStart
 from hudilike.views.columns import Bounds
 from hudilike.views.files import SHARED, ViewFile
 
@@ -60,8 +63,11 @@ class SharedFiles:
         self.attempt = runtime.new_id().hex[-12:]
         self._version = version
         self._listed = listed
-        names = filter(None, map(ViewFile.parse, sorted(listed)))
-        self._indexes = {name.source: name for name in names if name.ending == "index"}
+        self._log_start = cache(partial(LogStart.read, runtime.storage))
+        self._indexes = defaultdict[str, list[ViewFile]](list)
+        for name in filter(None, map(ViewFile.parse, sorted(listed, reverse=True))):
+            if name.ending == "index":
+                self._indexes[name.source].append(name)
         columns = (pa.struct(metadata.physical.schema), pa.struct(metadata.physical.stored))
         self._seed = hashlib.blake2b(f"{metadata.id}{columns}".encode(), digest_size=12)
 
@@ -78,13 +84,29 @@ class SharedFiles:
 
     def find(self, source: str) -> list[RowFile]:
         """Return the files that any view's refresh has recorded for a digest, if all are there."""
-        if name := self._indexes.get(source):
+        return next((files for _, files in self._read_indexes(source)), [])
+
+    def find_spared(self, source: str, is_named: Callable[[RowFile], object]) -> list[RowFile]:
+        """Like `find`, but pass over files that the latest clean may be about to delete.
+
+        It spares those that were recorded since it began, and those that a view's version names.
+        """
+        for name, files in self._read_indexes(source):
+            if (
+                name.version >= self._version
+                or all(is_named(file) for file in files if file.path.startswith(SHARED))
+                or name.version >= self._log_start().clean
+            ):
+                return files
+        return []
+
+    def _read_indexes(self, source: str) -> Iterator[tuple[ViewFile, list[RowFile]]]:
+        for name in self._indexes.get(source, ()):
             # An index is not synced, so a power cut may leave only a part of it.
             with suppress(FileNotFoundError, CorruptTableError):
                 files = _decode(self.storage.read(f"{SHARED}/{name}"))
                 if {f.path for f in files if f.path.startswith(SHARED)} <= self._listed:
-                    return files
-        return []
+                    yield name, files
 
     def record(self, source: str, files: list[RowFile]) -> list[RowFile]:
         if files:

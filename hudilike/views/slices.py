@@ -76,16 +76,16 @@ class BundleFiles(ABC):
             return records
         if unchanged := self._recall(records, written):
             return unchanged
-        files = self._stack_layers()
-        layers = [self._reuse(file, written) for file in files[len(bases) :]]
+        files = self._stack_layers(written)
+        layers = [self._find_record(written, f) or self._describe(f) for f in files[len(bases) :]]
         pairs = zip([*bases, *layers], files, strict=True)
         hiding = [(record, file) for record, file in pairs if record and len(file.hidden)]
         return records + layers + (self._hide(hiding, written) if hiding else [])
 
-    def _reuse(self, file: RowFile, written: Written) -> Json:
+    def _find_record(self, written: Written, file: RowFile) -> Json | None:
         records = written.get(file.source, ())
         known = (r for r in records if r.get(self.LOCATION, "").endswith(file.path))
-        return next(known, None) or self._describe(file)
+        return next(known, None)
 
     def _recall(self, bases: list[Json], written: Written) -> list[Json]:
         """Return the last version's records if they show just these logs.
@@ -152,10 +152,11 @@ class BundleFiles(ABC):
         rows = self._reader.stream(slice_, self._stored)
         return self._write_rows(rows, slice_.data_bytes, source, path_of, _COPY)
 
-    def _stack_layers(self) -> list[RowFile]:
+    def _stack_layers(self, written: Written) -> list[RowFile]:
         """Return the base files and the layers' files, with a layer added for any new logs."""
         source, logs = self._sources[-1], self.bundle.logs
-        found = ((n, self.shared.find(self._sources[n - 1])) for n in range(len(logs), 0, -1))
+        find = partial(self.shared.find_spared, is_named=partial(self._find_record, written))
+        found = ((n, find(self._sources[n - 1])) for n in range(len(logs), 0, -1))
         start, files = next((each for each in found if each[1]), (0, list[RowFile]()))
         if start == len(logs):
             return files

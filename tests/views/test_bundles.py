@@ -1,16 +1,17 @@
 """The file groups of a partition share their layers and their file of deletes."""
 
 import random
+from uuid import UUID
 
 import pytest
 
 from hudilike.runtime import Sizes
 from hudilike.views.files import SHARED
 from tests.checks import create, down, files_of, reopen, up
-from tests.crashes.faults import watched
-from tests.views.checks import FORGETFUL, assert_same, by_duckdb, check_view
+from tests.crashes.faults import once, watched
+from tests.views.checks import FORGETFUL, assert_same, by_duckdb, check_view, newest_metadata
 from tests.views.clients import pyiceberg
-from tests.views.delta.readers import check_delta
+from tests.views.delta.readers import assert_delta, check_delta
 from tests.views.delta.test_life import RUNS
 
 KEYS = range(200)
@@ -69,6 +70,40 @@ def test_a_group_with_large_logs_has_files_of_its_own(path):
     refresher.view("delta")
     assert not any(".log." in file for _, file in calls)
     check_delta(table)
+
+
+def lose_a_race(path, table, name):
+    """Leave a layer that no version names, and whose index is the last of its digest."""
+    table.upsert([up(0, 1)])
+    overtake = once("write", SHARED, lambda _: table.view(name))
+    watched(path, overtake, new_id=lambda: UUID(int=2**128 - 1)).view(name)
+    return lambda: table.upsert([up(199, 2)])
+
+
+def merge_a_layer_away(_, table, name):
+    """Leave a layer that has all the logs which remain once the second group is compacted."""
+    for seq, key in enumerate([0, *[199] * 5], 1):
+        table.upsert([up(key, seq)])
+        table.view(name)
+    return lambda: compact_some(table, lambda slices: [s for s in slices if len(s.logs) > 1])
+
+
+@pytest.mark.parametrize("name", ["iceberg", "delta"])
+@pytest.mark.parametrize("leave_unused", [lose_a_race, merge_a_layer_away])
+def test_a_refresh_takes_up_no_layer_that_a_clean_is_about_to_delete(path, name, leave_unused):
+    table = with_groups(path, 2, settings=FORGETFUL)
+    commit, refreshed = leave_unused(path, table, name), []
+
+    def meanwhile(_):
+        commit()
+        refreshed.append(table.view(name))
+
+    watched(path, once("delete", SHARED, meanwhile)).clean()
+    assert refreshed
+    if name == "delta":
+        assert_delta(path, table.scan().to_arrow())
+    else:
+        assert_same(pyiceberg(newest_metadata(path)).scan().to_arrow(), table.scan().to_arrow())
 
 
 def test_an_erased_row_leaves_the_layer_that_it_shared(path):
