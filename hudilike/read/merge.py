@@ -90,9 +90,11 @@ class LogReplay:
     """Follows a slice's records from the newest back, so that the first one for an id wins."""
 
     def __init__(self, deleted: Sequence[RowIds]) -> None:
+        # `np.unique` would build a hash table, which takes several times the time and the memory.
+        ids = np.sort(np.concatenate(deleted)) if deleted else NO_IDS
         # The ascending ids that were written or deleted, and so hide older rows. An id is never
         # used again, so its delete is its last entry.
-        self.superseded = np.unique(np.concatenate(deleted)) if deleted else NO_IDS
+        self.superseded = ids[np.diff(ids, append=-1) != 0] if deleted else ids
 
     def winners(self, written: RowIds) -> RowIds:
         """Take the next older ids, in written order. Return the winners' positions, by id."""
