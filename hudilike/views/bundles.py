@@ -18,6 +18,9 @@ from hudilike.runtime import Sizes
 from hudilike.txlog.data_files import NO_FILES, DataFile, FileSlice, file_slices
 from hudilike.views.columns import Bounds, plain_bounds
 
+# A refresh takes about this much memory for the id of each row that a log writes or deletes.
+_ID_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -74,13 +77,18 @@ def bundle_slices(run: pa.Table, sizes: Sizes) -> Iterator[Bundle]:
     for slices in partitions.values():
         sharing, share_bytes = [], sizes.group_bytes // len(slices)
         for slice_ in slices:
-            is_small = sum(log.data_bytes for log in slice_.logs) <= share_bytes
+            is_small = sum(map(refresh_bytes, slice_.logs)) <= share_bytes
             if slice_.base and slice_.logs and slice_.has_row_ids and is_small:
                 sharing.append(slice_)
             else:
                 yield bundle([slice_])
         if sharing:
             yield bundle(sorted(sharing, key=lambda s: places[s.group, s.logs[0].name]))
+
+
+def refresh_bytes(log: DataFile) -> int:
+    """Return the size of what a refresh holds of a log: its rows, and the ids that it names."""
+    return log.data_bytes + _ID_BYTES * (log.inserts + log.updates + log.deletes)
 
 
 def _zones_by_name(files: pa.Table) -> dict[str, pa.ChunkedArray]:

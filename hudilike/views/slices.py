@@ -6,6 +6,7 @@ that are new, and hides the rows below that these supersede. So it reads only th
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, groupby, pairwise
@@ -23,7 +24,7 @@ from hudilike.read.merge import LogReplay, Rows, SliceReader, bundle_logs, read_
 from hudilike.row_sizes import cut, row_sizes
 from hudilike.txlog.data_files import DataFile, FileSlice
 from hudilike.txlog.zone_maps import leaves_of, zone_map
-from hudilike.views.bundles import Bundle
+from hudilike.views.bundles import Bundle, refresh_bytes
 from hudilike.views.columns import Json, plain_bounds, without_times
 from hudilike.views.layers import RowFile, SharedFiles
 from hudilike.write.parquet import encode_parquet
@@ -150,7 +151,8 @@ class BundleFiles(ABC):
     def _copy_slice(self, source: str) -> list[RowFile]:
         [slice_], path_of = self.bundle.slices, partial(self.shared.path, source)
         rows = self._reader.stream(slice_, self._stored)
-        return self._write_rows(rows, slice_.data_bytes, source, path_of, _COPY)
+        with self._reserve(slice_.data_bytes):
+            return self._write_rows(rows, source, path_of, _COPY)
 
     def _stack_layers(self, written: Written) -> list[RowFile]:
         """Return the base files and the layers' files, with a layer added for any new logs."""
@@ -167,22 +169,28 @@ class BundleFiles(ABC):
         kept = self._keep_layers(layers, logs[start:])
         if is_merged := len(kept) < len(layers):
             start = self._sources.index(kept[-1].source) + 1 if kept else 0
-        logs = logs[start:]
+        with self._reserve(sum(map(refresh_bytes, logs[start:]))):
+            files, layer = self._write_layer(logs[start:], bases, kept)
+            if is_merged:
+                # `_recall` must not find an earlier state's digest once its layers are gone.
+                files = [replace(file, hidden_by=source) for file in files]
+            return self.shared.record(source, files + layer)
+
+    def _write_layer(
+        self, logs: Sequence[DataFile], bases: list[RowFile], layers: list[RowFile]
+    ) -> tuple[list[RowFile], list[RowFile]]:
+        """Return the files below, with what these logs supersede hidden, and the new layer's."""
+        source, files = self._sources[-1], bases + layers
         deleting = (log for log in logs if log.deletes)
         replay = LogReplay(
             [row_ids.decode(g.deleted_row_ids) + self._first_id(g) for g in deleting]
         )
-        rows, size_bytes = self._read_live(logs, replay), sum(log.data_bytes for log in logs)
-        layer = self._write_rows(rows, size_bytes, source, partial(self.shared.path, source), _ROWS)
-
-        files = bases + kept
+        rows = self._read_live(logs, replay)
+        layer = self._write_rows(rows, source, partial(self.shared.path, source), _ROWS)
         if _changes_rows(logs):
-            hidden = self._find_rows(replay.superseded, kept)
+            hidden = self._find_rows(replay.superseded, layers)
             files = [file.hide(more, source) for file, more in zip(files, hidden, strict=True)]
-        if is_merged:
-            # `_recall` must not find an earlier state's digest once its layers are gone.
-            files = [replace(file, hidden_by=source) for file in files]
-        return self.shared.record(source, files + layer)
+        return files, layer
 
     def _keep_layers(self, files: list[RowFile], new: Sequence[DataFile]) -> list[RowFile]:
         """Return the files of the layers that stay. The new layer takes in the others' logs."""
@@ -204,7 +212,7 @@ class BundleFiles(ABC):
         return self._numbers[log.file_id] * _SLICE_IDS
 
     def _read_live(self, logs: Sequence[DataFile], replay: LogReplay) -> Iterator[Rows]:
-        for some in bundle_logs(logs, self.shared.sizes):
+        for some in bundle_logs([log for log in logs if log.rows], self.shared.sizes):
             rows = read_logs(self.shared.storage, some, self._stored)
             firsts = np.repeat([*map(self._first_id, some)], [log.rows or 0 for log in some])
             yield replay.live(Rows(rows.table, rows.ids + firsts))
@@ -222,13 +230,13 @@ class BundleFiles(ABC):
             nearest = ascending.take(ascending.searchsorted(file.ids), mode="clip")
             yield np.flatnonzero(nearest == file.ids)
 
+    def _reserve(self, size_bytes: int) -> AbstractContextManager[None]:
+        """Wait for room to write so many bytes of rows. The task holds one file and its rows."""
+        sizes = self.shared.sizes
+        return sizes.file_share.reserve(2 * min(size_bytes, sizes.group_bytes))
+
     def _write_rows(
-        self,
-        rows: Iterable[Rows],
-        size_bytes: int,
-        source: str,
-        path_of: Callable[[str], str],
-        ending: str,
+        self, rows: Iterable[Rows], source: str, path_of: Callable[[str], str], ending: str
     ) -> list[RowFile]:
         """Write rows to as many files as they need, each at most as large as a file group."""
 
@@ -239,9 +247,7 @@ class BundleFiles(ABC):
 
         sizes = self.shared.sizes
         parts = cut(((r, row_sizes(r.table)) for r in rows), row_ids.LIMIT, sizes.group_bytes)
-        # The task holds a file and its rows.
-        with sizes.file_share.reserve(2 * min(size_bytes, sizes.group_bytes)):
-            return [write(number, list(part)) for number, part in enumerate(parts)]
+        return [write(number, list(part)) for number, part in enumerate(parts)]
 
     def _write_file(self, rows: pa.Table, path: str, source: str) -> RowFile:
         viewed, sizes = rows.cast(without_times(rows.schema)), self.shared.sizes

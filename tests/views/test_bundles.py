@@ -6,6 +6,7 @@ from uuid import UUID
 import pytest
 
 from hudilike.runtime import Sizes
+from hudilike.views.bundles import bundle_slices
 from hudilike.views.files import SHARED
 from tests.checks import create, down, files_of, reopen, up
 from tests.crashes.faults import once, watched
@@ -68,6 +69,22 @@ def test_a_group_with_large_logs_has_files_of_its_own(path):
     compact_some(table, lambda slices: [s for s in slices if s.data_bytes > 10_000])
     calls.clear()
     refresher.view("delta")
+    assert not any(".log." in file for _, file in calls)
+    check_delta(table)
+
+
+def test_groups_with_many_deletes_are_not_taken_together(path):
+    """Such logs hold no rows, but a refresh holds all the ids of a bundle at once."""
+    table = with_groups(path, 4)
+    table.delete([*KEYS[:40], *KEYS[50:90], 100, 150])
+    bundles = bundle_slices(table.engine.latest().files, Sizes(group_bytes=4000))
+    assert sorted([log.deletes for log in b.logs] for b in bundles) == [[1, 1], [40], [40]]
+
+
+def test_a_refresh_reads_no_log_that_only_deletes(path):
+    table, calls = with_groups(path, 4), []
+    table.delete([*KEYS[::7]])
+    watched(path, lambda *call: calls.append(call)).view("delta")
     assert not any(".log." in file for _, file in calls)
     check_delta(table)
 

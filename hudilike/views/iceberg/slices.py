@@ -71,8 +71,9 @@ class IcebergBundle(BundleFiles):
         )
         # This digest differs from the bundle's, so that no later refresh reuses the files.
         source = self.draft.digest(file.path for slice_, _ in inserted for file in slice_.files)
-        path_of, size = partial(self.draft.path, folder.DATA, source), self.shared.sizes.group_bytes
-        return list(map(self._describe, self._write_rows(parts, size, source, path_of, _INSERTED)))
+        path_of = partial(self.draft.path, folder.DATA, source)
+        with self._reserve(sum(slice_.data_bytes for slice_, _ in inserted)):
+            return list(map(self._describe, self._write_rows(parts, source, path_of, _INSERTED)))
 
     def _find_base(self, base: DataFile, source: str, written: Written) -> Json | None:
         own = written.get(self.draft.folder.location(base.path)) if self.has_same_schema else None
