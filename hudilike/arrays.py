@@ -1,6 +1,7 @@
 """These NumPy helpers work on masks, ranks, and runs of entries that share a key."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,16 @@ def stable_order(codes: Ints) -> Ints:
     if not (highest := codes.max(initial=0)):
         return np.arange(len(codes))
     return np.argsort(codes.astype(np.min_scalar_type(highest)), kind="stable")
+
+
+def value_ranges(values: Ints) -> dict[int, slice]:
+    """Return the range of each value, in an array that has equal values together."""
+    if not len(values):
+        return {}
+    if values[0] == values[-1]:
+        return {int(values[0]): slice(0, len(values))}
+    cuts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return {int(values[start]): slice(start, end) for start, end in pairwise(cuts)}
 
 
 def highest_before(values: Ints, runs: Ints) -> Ints:

@@ -21,8 +21,9 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from hudilike.arrays import Flags, Ints, take_or_null, to_mask
+from hudilike.arrays import Flags, Ints, take_or_null, to_mask, value_ranges
 from hudilike.format.keys import POSITION_BITS, POSITION_MASK, KeyOrder, hash_keys, order_keys
 from hudilike.index.blocks import Blocks, hash_bounds, prefetch
 from hudilike.memory import release_if_tight
@@ -83,37 +84,68 @@ def shard_of(distinct: pa.RecordBatch, order: KeyOrder) -> pa.RecordBatch:
     Hashes are spread evenly, so a probe costs two cache misses where a binary search costs ten.
     """
     hashes = order.hashes
-    sizes = np.bincount(_buckets(hashes, hashes[0], hashes[-1], len(hashes)), minlength=len(hashes))
+    buckets = _buckets(hashes, hashes[0], _bucket_scale(hashes[0], hashes[-1], len(hashes)))
+    sizes = np.bincount(buckets, minlength=len(hashes))
     starts = np.zeros(len(hashes), np.int32)
     np.cumsum(sizes[:-1], out=starts[1:])
     columns = [*distinct.columns, hashes << POSITION_BITS | order.positions, starts]
     return pa.RecordBatch.from_arrays(columns, schema=shard_schema(distinct["ordering"].type))
 
 
-def _buckets(hashes: Ints, lowest: int, highest: int, count: int) -> Ints:
-    return np.asarray((hashes - lowest) * ((count - 1) / max(highest - lowest, 1)), np.int64)
+def _bucket_scale(lowest: int, highest: int, count: int) -> float:
+    return (count - 1) / max(highest - lowest, 1)
 
 
-class _Shard:
-    def __init__(self, stored: pa.RecordBatch) -> None:
-        self.entries = stored.select(_ENTRY)
-        self.handles: Ints = stored["handle"].to_numpy()
-        self._starts = stored["bucket"].to_numpy()
-        self.lowest, self.highest = (self.handles[[0, -1]] >> POSITION_BITS).tolist()
+def _buckets(hashes: Ints, lowest: Ints, scale: float | NDArray[np.float64]) -> Ints:
+    return np.asarray((hashes - lowest) * scale, np.int64)
 
-    def places(self, hashes: Ints) -> Ints:
-        """Return the position of the first handle at or above each hash, which must be in range."""
-        handles, wanted = self.handles, hashes << POSITION_BITS
-        if len(handles) <= _CACHED_HANDLES:
-            return handles.searchsorted(wanted)
-        buckets = _buckets(hashes, self.lowest, self.highest, len(handles))
-        places: Ints = self._starts.take(buckets).astype(np.int64)
-        behind = np.flatnonzero(handles.take(places) < wanted)
+
+def _by_shard(
+    method: Callable[..., Ints], arrays: Sequence[Ints], shards: Ints, values: Ints
+) -> Ints:
+    """Call a method of each shard's array with that shard's values. `shards` ascends."""
+    parts = [method(arrays[shard], values[span]) for shard, span in value_ranges(shards).items()]
+    return parts[0] if len(parts) == 1 else np.concatenate([values[:0], *parts])
+
+
+class _Probe:
+    """Searches all the shards of a run together, since there may be a thousand of them."""
+
+    def __init__(self, shards: Sequence[pa.RecordBatch]) -> None:
+        self.entries = [shard.select(_ENTRY) for shard in shards]
+        self.handles: list[Ints] = [shard["handle"].to_numpy() for shard in shards]
+        self.sizes = np.array([*map(len, shards)])
+        self.lowest, self.highest = (
+            np.array([own[[0, -1]] for own in self.handles]).T >> POSITION_BITS
+        )
+        self._starts = [shard["bucket"].to_numpy() for shard in shards]
+        self._scales = np.array([*map(_bucket_scale, self.lowest, self.highest, self.sizes)])
+        self._is_small = self.sizes.sum() <= _CACHED_HANDLES
+
+    def places(self, hashes: Ints) -> tuple[Ints, Ints]:
+        """Return the shard and place of the first handle at or above each hash, or of the last."""
+        hashes = np.minimum(hashes, self.highest[-1])
+        shards, wanted = self.highest.searchsorted(hashes), hashes << POSITION_BITS
+        if self._is_small:
+            return shards, _by_shard(np.ndarray.searchsorted, self.handles, shards, wanted)
+        lowest = self.lowest.take(shards)
+        buckets = _buckets(np.maximum(hashes, lowest), lowest, self._scales.take(shards))
+        places = _by_shard(np.ndarray.take, self._starts, shards, buckets).astype(np.int64)
+        behind = np.flatnonzero(self.handles_at(shards, places) < wanted)
         for _ in range(_STEPS):
             places[behind] = later = places[behind] + 1
-            behind = behind[handles.take(later) < wanted[behind]]
-        places[behind] = handles.searchsorted(wanted[behind])
-        return places
+            behind = behind[self.handles_at(shards[behind], later) < wanted[behind]]
+        search = np.ndarray.searchsorted
+        places[behind] = _by_shard(search, self.handles, shards[behind], wanted[behind])
+        return shards, places
+
+    def handles_at(self, shards: Ints, places: Ints) -> Ints:
+        return _by_shard(np.ndarray.take, self.handles, shards, places)
+
+    def entries_of(self, shards: Ints, handles: Ints) -> pa.RecordBatch:
+        rows, spans = pa.array(handles & POSITION_MASK), value_ranges(shards)
+        parts = [self.entries[shard].take(rows[span]) for shard, span in spans.items()]
+        return parts[0] if len(parts) == 1 else pa.concat_batches(parts)
 
 
 @dataclass(frozen=True)
@@ -134,48 +166,47 @@ class Run:
         return sum(shard.nbytes for shard in self.shards)
 
     @cached_property
-    def _opened(self) -> list[_Shard]:
-        return list(map(_Shard, self.shards))
-
-    @cached_property
-    def _limits(self) -> Ints:
-        return np.array([(shard.lowest, shard.highest + 1) for shard in self._opened])
+    def _probe(self) -> _Probe:
+        return _Probe(self.shards)
 
     def find(
         self, keys: pa.Array, positions: Ints, hashes: Ints
     ) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         """Yield which of the ascending `hashes` belong to keys in this run, with their entries."""
-        cuts = hashes.searchsorted(self._limits).tolist()
-        for shard, (start, end) in zip(self._opened, cuts, strict=True):
-            if start == end:
-                continue
-            places = shard.places(hashes[start:end])
-            asked = np.flatnonzero(shard.handles.take(places) >> POSITION_BITS == hashes[start:end])
-            asked, places = asked + start, places[asked]
-            while len(asked):
-                found = shard.entries.take(shard.handles.take(places) & POSITION_MASK)
-                same = pc.equal(found["key"], keys.take(positions[asked]))
-                if not same.false_count:
-                    yield asked, found
-                    break
-                yield asked[to_mask(same)], found.filter(same)
-                # Another key has this hash, so the next entry may be the one.
-                again = ~to_mask(same) & (places + 1 < len(shard.handles))
-                asked, places = asked[again], places[again] + 1
-                again = shard.handles[places] >> POSITION_BITS == hashes[asked]
-                asked, places = asked[again], places[again]
+        if not (self.shards and len(hashes)):
+            return
+        probe, asked = self._probe, np.arange(len(hashes))
+        shards, places = probe.places(hashes)
+        while len(asked):
+            handles = probe.handles_at(shards, places)
+            if not len(hits := np.flatnonzero(handles >> POSITION_BITS == hashes[asked])):
+                return
+            asked, shards, places = asked[hits], shards[hits], places[hits]
+            found = probe.entries_of(shards, handles[hits])
+            same = pc.equal(found["key"], keys.take(positions[asked]))
+            if not same.false_count:
+                yield asked, found
+                return
+            yield asked[to_mask(same)], found.filter(same)
+            # Another key has this hash, so the next entry may be the one.
+            again = ~to_mask(same) & (places + 1 < probe.sizes[shards])
+            asked, shards, places = asked[again], shards[again], places[again] + 1
 
     def between(self, low: int, high: int) -> Iterator[tuple[pa.RecordBatch, Ints]]:
         """Yield the entries whose hashes are in a half-open range, together with those hashes."""
-        for shard in self._opened:
-            if low <= shard.lowest and shard.highest < high:
-                hashes = np.empty_like(shard.handles)
-                hashes[shard.handles & POSITION_MASK] = shard.handles >> POSITION_BITS
-                yield shard.entries, hashes
-            elif shard.lowest < high and shard.highest >= low:
+        if not self.shards:
+            return
+        probe = self._probe
+        for shard in range(probe.highest.searchsorted(low), probe.lowest.searchsorted(high)):
+            rows, handles = probe.entries[shard], probe.handles[shard]
+            if low <= probe.lowest[shard] and probe.highest[shard] < high:
+                hashes = np.empty_like(handles)
+                hashes[handles & POSITION_MASK] = handles >> POSITION_BITS
+                yield rows, hashes
+            else:
                 bounds = [(low << POSITION_BITS) - 1, (high << POSITION_BITS) - 1]
-                handles = shard.handles[slice(*shard.handles.searchsorted(bounds, "right"))]
-                yield shard.entries.take(handles & POSITION_MASK), handles >> POSITION_BITS
+                handles = handles[slice(*handles.searchsorted(bounds, "right"))]
+                yield rows.take(handles & POSITION_MASK), handles >> POSITION_BITS
 
 
 def run_of(batches: Sequence[pa.RecordBatch]) -> Run:

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from hudilike.arrays import Flags, Ints, stable_order, to_mask
+from hudilike.arrays import Flags, Ints, stable_order, to_mask, value_ranges
 from hudilike.format import paths, row_ids
 from hudilike.format.avro.encode import BATCH_ROWS
 from hudilike.format.log import AvroRecords, avro_blocks, delete_blocks, encode_block, parquet_block
@@ -108,14 +108,6 @@ class TaggedRecords:
     def assign(self, keys: Ints, group: FileGroup) -> None:
         self.groups[keys], self.ids[keys] = group.number, group.add_rows(len(keys))
         group.size_bytes += int(self.sizes[keys].sum())
-
-
-def value_ranges(values: Ints) -> dict[int, slice]:
-    """Return the range of each value, in an array that has equal values together."""
-    if not len(values):
-        return {}
-    cuts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
-    return {int(values[start]): slice(start, end) for start, end in pairwise(cuts)}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hudilike.arrays import Flags, Ints, stable_order, to_mask
+from hudilike.arrays import Flags, Ints, stable_order, to_mask, value_ranges
 from hudilike.batch import as_array
 from hudilike.format import instants, row_ids
 from hudilike.format.keys import order_keys
@@ -42,7 +42,6 @@ from hudilike.write.handles import (
     MergeHandle,
     TaggedRecords,
     Task,
-    value_ranges,
 )
 from hudilike.write.overwrite import WritePlan
 from hudilike.write.precombine import EFFECTS, INSERTED, Effects, precombine

@@ -13,7 +13,7 @@ from hudilike import Table, TableNotFoundError
 from hudilike.format import keys
 from hudilike.index import cache
 from hudilike.index.cache import IndexCache
-from hudilike.index.index import Run, entries, shard_of
+from hudilike.index.index import Run, entries, merged_shards, shard_of
 from tests.checks import TINY, Model, check, counts, create, down, reopen, up
 
 
@@ -146,13 +146,15 @@ def test_a_table_restored_from_a_backup_forgets_what_came_after(path, tmp_path, 
     assert_index_is_right(path)
 
 
+@pytest.mark.parametrize("shard_keys", [20_000, 700, 3])
 @pytest.mark.parametrize("spread", [1 << 39, 3000], ids=["even", "crowded"])
-def test_a_large_run_finds_exactly_its_keys(spread):
+def test_a_large_run_finds_exactly_its_keys(spread, shard_keys):
     random = np.random.default_rng(1)
     hashes, texts = random.integers(0, spread, 20_000), pa.array(map(str, range(20_000)))
+    hashes *= (1 << 39) // spread
     order, stored = keys.order_keys(texts, hashes), np.flatnonzero(random.random(20_000) < 0.5)
     batch = entries(texts.take(stored), stored, stored, pa.nulls(len(stored)))
-    run = Run((shard_of(batch, order.only(stored)),))
+    run = Run(tuple(merged_shards([Run((shard_of(batch, order.only(stored)),))], shard_keys)))
     found = [(order.positions[a], r) for a, r in run.find(texts, order.positions, order.hashes)]
     assert sorted(np.concatenate([asked for asked, _ in found])) == stored.tolist()
     assert all(asked.tolist() == rows["row_id"].to_pylist() for asked, rows in found)
