@@ -5,16 +5,34 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
+from math import ceil
 from typing import Any, TypeVar
 
+from hudilike.errors import InvalidInputError
+from hudilike.memory import memory_budget
 from hudilike.turns import has_turn, waiting
 
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# The allocators keep each thread's freed memory for it, so a core needs this much of the budget.
+_CORE_BYTES = 512 << 20
+
+
+def _count_cores() -> int:
+    """Return the cores that the process may use, or as many as its memory budget has room for."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    # A bad budget is refused when a table is opened, and not on import.
+    with suppress(InvalidInputError):
+        return min(cores, ceil(memory_budget() / _CORE_BYTES))
+    return cores
+
+
+CORES = _count_cores()
 # There are more threads than cores, so that waits for storage overlap.
 THREADS = CORES + 6
 # These threads only wait for a bucket's answers, so their number does not follow the cores.

@@ -62,6 +62,18 @@ def test_results_come_in_order_and_few_tasks_run_ahead():
         assert (result, len(submitted)) == (number, min(number + 3, 20))
 
 
+@pytest.mark.parametrize(
+    ("budget", "cores"), [("768MiB", 2), ("1GiB", 2), ("4GiB", 8), ("1TiB", 64), ("much", 64)]
+)
+def test_a_large_machine_uses_only_the_cores_that_the_budget_has_room_for(budget, cores):
+    program = (
+        "import os; os.sched_getaffinity = lambda _: range(64)\n"
+        "from hudilike.pool import CORES; print(CORES)"
+    )
+    variables = os.environ | {"HUDILIKE_MEMORY": budget}
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=variables)) == cores
+
+
 def test_tasks_may_wait_for_more_tasks_than_there_are_threads():
     def count_leaves(depth):
         below = [partial(count_leaves, depth - 1)] * THREADS
