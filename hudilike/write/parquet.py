@@ -1,11 +1,11 @@
 """This module encodes Parquet that is quick to write and that Spark reads correctly.
 
-pyarrow writes a file on one core. So each row group is encoded as a file of its own, side by side
-with the next ones if cores are free, and those files are joined.
+pyarrow writes a file on one core. So if cores and memory are free, row groups are encoded side by
+side, each as a file of its own, and those files are joined.
 """
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -37,6 +37,8 @@ _SAMPLE_ROWS = 2048
 # Pages are small, since reading one key decodes a page of each column.
 _PAGE_ROWS = 8192
 _BATCH_BYTES = 4 << 20
+# Writes are gathered, since each one to a Python file waits for the interpreter's lock.
+_BUFFER_BYTES = 1 << 20
 # A smaller file gets no page table, since reading whole chunks of it costs little.
 _PAGED_BYTES = 128 << 10
 # These columns get no statistics: nobody filters on them, and statistics of text are costly.
@@ -51,7 +53,7 @@ _COLUMNS, _GROUP_OFFSET, _ORDINAL = 1, 5, 7
 _CHUNK_OFFSET, _CHUNK_METADATA = 2, 3
 _DATA_OFFSET, _DICTIONARY_OFFSET = 9, 11
 
-# This has an entry for each file of several row groups that the process is encoding.
+# This has an entry for each file that the process is encoding.
 _under_way: set[object] = set()
 
 
@@ -67,13 +69,41 @@ class EncodedFile:
 
 
 @dataclass(frozen=True)
-class _RowGroup:
-    """A file of one row group, without its first magic bytes."""
+class _Layout:
+    """Where the parts of a file lie."""
 
-    chunks: memoryview
+    # The footer runs from here to the end of the file.
+    footer_at: int
     footer: bytes
     metadata: pq.FileMetaData
     pages: list[Pages]
+
+    @classmethod
+    def of(cls, data: memoryview) -> "_Layout":
+        at = len(data) - TAIL_BYTES - int.from_bytes(data[-TAIL_BYTES : -len(_MAGIC)], "little")
+        metadata, pages = pq.read_metadata(pa.BufferReader(footer := bytes(data[at:]))), []
+        is_paged, paths = len(data) >= _PAGED_BYTES, leaf_paths(metadata)
+        for number in range(metadata.num_row_groups):
+            rows = metadata.row_group(number).num_rows
+            for leaf, path in enumerate(paths):
+                chunk = data[chunk_span(metadata, number, leaf)]
+                until = rows if is_paged and len(path) == 1 and path[0] not in _UNPAGED else 0
+                pages.append(Pages.find(chunk, rows, until).with_checksums(chunk))
+        return cls(at, footer, metadata, pages)
+
+
+@dataclass
+class _KeptOpen:
+    """Passes writes on to a file that outlives Arrow's stream, which closes what it wraps."""
+
+    file: io.BytesIO
+    closed: bool = False
+
+    def write(self, data: bytes) -> int:
+        return self.file.write(data)
+
+    def close(self) -> None:
+        self.closed = True
 
 
 def encode_parquet(
@@ -114,41 +144,67 @@ def _encode(
     sizes: Sizes,
 ) -> EncodedFile:
     options = _writer_options(first, unbounded.union(_UNFILTERED))
-    if not (second := [*islice(rest, 1)]):
-        only = _encode_row_group(first, options, footer)
-        return _seal(_start_file(only.chunks), only.metadata, only.footer, only.pages)
+    # A row group that is encoded apart is in memory several times over.
+    width = sizes.memory_bytes // 64 // (_plain_bytes(first) + 1)
+    _under_way.add(own := object())
+    try:
+        if _free_cores(width) > 1 and (second := [*islice(rest, 1)]):
+            return _join(first.schema, chain([first], second, rest), options, footer, width)
+        return _stream(first.schema, chain([first], rest), options, footer)
+    finally:
+        _under_way.discard(own)
 
-    tasks = (partial(_encode_row_group, rows, options, {}) for rows in chain([first], second, rest))
-    width = sizes.memory_bytes // 32 // sizes.row_group_bytes + 1
-    file, footers, pages = _start_file(b""), [], []
-    for number, group in enumerate(_on_free_cores(tasks, width)):
-        shift = file.tell() - len(_MAGIC)
-        footers.append(_move(group.footer, shift, number) if number else group.metadata)
-        file.write(group.chunks)
-        pages += group.pages
-    metadata = pq.read_metadata(pa.BufferReader(_write([], first.schema, options, footer)))
+
+def _free_cores(most: int) -> int:
+    """Return a file's share of the cores. Sharing one with other files would only cost memory."""
+    return max(min(CORES // len(_under_way), most), 1)
+
+
+def _stream(
+    schema: pa.Schema,
+    row_groups: Iterable[pa.Table],
+    options: Mapping[str, Any],
+    footer: Mapping[str, str],
+) -> EncodedFile:
+    # Unlike Arrow's own buffer, this one grows in place, and so is never in memory twice.
+    file = io.BytesIO()
+    with pa.BufferedOutputStream(pa.PythonFile(_KeptOpen(file), mode="w"), _BUFFER_BYTES) as sink:
+        _write(sink, schema, row_groups, options, footer)
+    with file.getbuffer() as data:
+        layout = _Layout.of(data)
+    file.seek(layout.footer_at)
+    return _seal(file, layout.metadata, layout.footer, layout.pages)
+
+
+def _join(
+    schema: pa.Schema,
+    row_groups: Iterator[pa.Table],
+    options: Mapping[str, Any],
+    footer: Mapping[str, str],
+    width: int,
+) -> EncodedFile:
+    def encode(groups: list[pa.Table], footer: Mapping[str, str]) -> tuple[memoryview, _Layout]:
+        _write(sink := pa.BufferOutputStream(), schema, groups, options, footer)
+        return (data := memoryview(sink.getvalue()).cast("B")), _Layout.of(data)
+
+    file, footers, pages = io.BytesIO(), list[pq.FileMetaData](), []
+    file.write(_MAGIC)
+    while tasks := [partial(encode, [rows], {}) for rows in islice(row_groups, _free_cores(width))]:
+        for data, layout in run_in_order(POOL, tasks, ahead=None) if tasks[1:] else [tasks[0]()]:
+            footers.append(_move(layout.footer, file.tell() - len(_MAGIC), len(footers)))
+            file.write(data[len(_MAGIC) : layout.footer_at])
+            pages += layout.pages
+        del tasks, data  # These would otherwise stay in memory beside the next ones.
+    metadata = encode([], footer)[1].metadata
     for each in footers:
         metadata.append_row_groups(each)
     metadata.write_metadata_file(sink := pa.BufferOutputStream())
     return _seal(file, metadata, sink.getvalue().to_pybytes().removeprefix(_MAGIC), pages)
 
 
-def _on_free_cores(tasks: Iterator[Callable[[], _RowGroup]], width: int) -> Iterator[_RowGroup]:
-    """Run up to `width` tasks at a time. Sharing a core with other files would only cost memory."""
-    _under_way.add(own := object())
-    try:
-        for first in tasks:
-            others = [*islice(tasks, max(min(CORES // len(_under_way), width) - 1, 0))]
-            yield from run_in_order(POOL, [first, *others], ahead=None) if others else [first()]
-    finally:
-        _under_way.discard(own)
-
-
 def _writer_options(first: pa.Table, unbounded: set[str]) -> dict[str, Any]:
     flat = [field for field in first.schema if not types.is_nested(field.type)]
-    # Measuring a dictionary would take a pass over its indices.
-    plain = (column for column in first.columns if not types.is_dictionary(column.type))
-    row_bytes = sum(column.nbytes for column in plain) // max(len(first), 1) + 1
+    row_bytes = _plain_bytes(first) // max(len(first), 1) + 1
     return {
         "compression": "snappy",
         # Spark writes this version, and pyarrow's default differs by release.
@@ -161,6 +217,11 @@ def _writer_options(first: pa.Table, unbounded: set[str]) -> dict[str, Any]:
         "max_rows_per_page": _PAGE_ROWS,
         **_encodings(first[:_SAMPLE_ROWS], flat),
     }
+
+
+def _plain_bytes(rows: pa.Table) -> int:
+    # Measuring a dictionary would take a pass over its indices.
+    return sum(column.nbytes for column in rows.columns if not types.is_dictionary(column.type))
 
 
 def _encodings(sample: pa.Table, flat: list[pa.Field]) -> dict[str, Any]:
@@ -179,32 +240,18 @@ def _encodings(sample: pa.Table, flat: list[pa.Field]) -> dict[str, Any]:
     return {"use_dictionary": repetitive, "column_encoding": deltas or None}
 
 
-def _encode_row_group(
-    rows: pa.Table, options: Mapping[str, Any], footer: Mapping[str, str]
-) -> _RowGroup:
-    release_if_tight(rows.get_total_buffer_size())
-    buffer = _write([_tighten_dictionaries(rows)], rows.schema, options, footer)
-    metadata, data = pq.read_metadata(pa.BufferReader(buffer)), memoryview(buffer).cast("B")
-    is_paged, pages = len(data) >= _PAGED_BYTES, []
-    for leaf, path in enumerate(leaf_paths(metadata)):
-        chunk = data[chunk_span(metadata, 0, leaf)]
-        until = len(rows) if is_paged and len(path) == 1 and path[0] not in _UNPAGED else 0
-        pages.append(Pages.find(chunk, len(rows), until).with_checksums(chunk))
-    end = len(data) - metadata.serialized_size - TAIL_BYTES
-    return _RowGroup(data[len(_MAGIC) : end], bytes(data[end:]), metadata, pages)
-
-
 def _write(
-    row_groups: Iterable[pa.Table],
+    sink: pa.NativeFile,
     schema: pa.Schema,
+    row_groups: Iterable[pa.Table],
     options: Mapping[str, Any],
     footer: Mapping[str, str],
-) -> pa.Buffer:
-    with pq.ParquetWriter(sink := pa.BufferOutputStream(), schema, **options) as writer:
+) -> None:
+    with pq.ParquetWriter(sink, schema, **options) as writer:
         for rows in row_groups:
-            writer.write_table(rows, row_group_size=len(rows) or 1)
+            release_if_tight(rows.get_total_buffer_size())
+            writer.write_table(_tighten_dictionaries(rows), row_group_size=len(rows) or 1)
         writer.add_key_value_metadata({**footer, **GREGORIAN_FOOTER})
-    return sink.getvalue()
 
 
 def _tighten_dictionaries(rows: pa.Table) -> pa.Table:
@@ -234,13 +281,6 @@ def _move(footer: bytes, shift: int, ordinal: int) -> pq.FileMetaData:
         values[group[_ORDINAL]] = ordinal
     moved = thrift.replace_ints(footer[:-TAIL_BYTES], values)
     return pq.read_metadata(pa.BufferReader(moved + len(moved).to_bytes(4, "little") + _MAGIC))
-
-
-def _start_file(chunks: bytes | memoryview) -> io.BytesIO:
-    # Unlike Arrow's own buffer, this one grows in place, and so is never in memory twice.
-    file = io.BytesIO()
-    file.writelines([_MAGIC, chunks])
-    return file
 
 
 def _seal(

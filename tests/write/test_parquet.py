@@ -25,20 +25,31 @@ def row_group(start, count):
 
 
 @pytest.mark.parametrize("counts", [[3], [3, 3], [3] * 17, [9000, 3, 9000]])
-@pytest.mark.parametrize("memory_bytes", [1, 16 << 30])
-def test_a_joined_file_has_the_bytes_of_one_writers_file(counts, memory_bytes):
-    groups, footer = [row_group(*each) for each in enumerate(counts)], {}
+def test_a_joined_file_has_the_bytes_of_one_writers_file(counts, monkeypatch):
+    monkeypatch.setattr(parquet, "CORES", 3)
+    groups = [row_group(*each) for each in enumerate(counts)]
 
-    def then_footer():
-        yield from groups
-        footer["late"] = "value"
+    def encode(memory_bytes):
+        footer = {}
 
-    encoded = parquet.encode_parquet(then_footer(), footer, Sizes(memory_bytes=memory_bytes))
-    options = parquet._writer_options(groups[0], set())
-    whole = parquet._write(groups, groups[0].schema, options, {"late": "value"}).to_pybytes()
-    tail = int.from_bytes(encoded.data[-8:-4], "little") + 8
-    assert encoded.data[: -encoded.footer_size] + encoded.data[-tail:] == whole
-    assert pq.read_table(pa.BufferReader(encoded.data)) == pa.concat_tables(groups)
+        def then_footer():
+            yield from groups
+            footer["late"] = "value"
+
+        return parquet.encode_parquet(then_footer(), footer, Sizes(memory_bytes=memory_bytes))
+
+    def without_page_table(file):
+        tail = int.from_bytes(file.data[-8:-4], "little") + 8
+        return file.data[: -file.footer_size] + file.data[-tail:]
+
+    joined = encode(16 << 30)
+    # A tight budget has no room for row groups side by side.
+    monkeypatch.delattr(parquet, "_join")
+    whole = encode(1)
+    assert without_page_table(joined) == without_page_table(whole)
+    assert joined.chunk_checksums == whole.chunk_checksums
+    assert joined.metadata.metadata[b"late"] == b"value"
+    assert pq.read_table(pa.BufferReader(joined.data)) == pa.concat_tables(groups)
 
 
 def test_a_field_far_from_the_last_one_has_its_number_spelt_out():
