@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-import pyarrow as pa
-
 from hudilike.errors import InvalidInputError
 
 # Python and the libraries take about 150 MiB, and writing one file group twice that.
@@ -77,6 +75,8 @@ def release_if_tight(step_bytes: int = _LARGE_STEP_BYTES) -> None:
     with suppress(OSError), open("/proc/self/statm", "rb") as file:  # noqa: PTH123 (for speed)
         _, resident, mapped, *_ = map(int, file.read().split())
         if (resident - mapped) * mmap.PAGESIZE > memory_budget() // 2:
+            import pyarrow as pa  # The command line's help loads this module, and must be quick.
+
             pa.default_memory_pool().release_unused()
             pa.system_memory_pool().release_unused()
 
