@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from hudilike import Client, Table, sql
+from hudilike.compat import cached_property
 from hudilike.locks import FileLock
 from tests.checks import check, create, up
 from tests.services.http.servers import Server
@@ -131,6 +132,32 @@ def pools_beside_a_busy_thread(path):
 def test_pools_fork_while_another_thread_writes(run, path):
     run(pools_beside_a_busy_thread, path)
     check(Table.open(path), [*FIRST, *(up(key, 1) for key in range(10, 14))])
+
+
+def a_thread_inside_a_cached_property():
+    class Lazy:
+        def __init__(self, compute):
+            self.compute = compute
+
+        @cached_property
+        def value(self):
+            return self.compute()
+
+    def read():
+        assert Lazy(lambda: 7).value == 7
+
+    inside, may_leave = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(lambda: Lazy(lambda: inside.set() or may_leave.wait()).value)
+        inside.wait()
+        try:
+            in_child(read)
+        finally:
+            may_leave.set()
+
+
+def test_a_child_computes_a_cached_property_that_a_thread_was_computing(run):
+    run(a_thread_inside_a_cached_property)
 
 
 def reads_made_before_the_fork(path):

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from io import BytesIO
 from itertools import islice
 from typing import BinaryIO
@@ -17,6 +17,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from hudilike.batch import ChangeBatch
+from hudilike.compat import cached_property
 from hudilike.errors import InvalidInputError
 from hudilike.files.blocks import line_at, whole_lines
 from hudilike.files.csv_file import CsvFile, find_layout

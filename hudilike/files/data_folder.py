@@ -4,12 +4,12 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
 from hudilike.batch import ChangeBatch
+from hudilike.compat import cached_property
 from hudilike.errors import InvalidInputError
 from hudilike.files.data_file import Input, InputFile, open_file
 from hudilike.files.hive import HivePartition, is_bookkeeping

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from hudilike.batch import CastError, any_match, cast_array, join_text, refusing
+from hudilike.compat import cached_property
 from hudilike.files.text import from_text, without_null_words
 from hudilike.read_options import DETECTED, ReadOptions
 from hudilike.schema import is_number

@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from io import BytesIO
 from typing import Any, BinaryIO
 
@@ -19,6 +18,7 @@ import pyarrow.parquet as pq
 from pyarrow import orc, types
 
 from hudilike.batch import as_written, has_index, has_range_index, is_hybrid, written_schema
+from hudilike.compat import cached_property
 from hudilike.errors import InvalidInputError
 from hudilike.files.streams import (
     MAX_RECORD_BYTES,

@@ -7,11 +7,11 @@ import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import fastavro
 
+from hudilike.compat import cached_property
 from hudilike.errors import CorruptTableError
 from hudilike.format.meta_columns import META_COLUMNS
 

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, pairwise
 from typing import IO
 
@@ -24,6 +24,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hudilike.arrays import Flags, Ints, take_or_null, to_mask, value_ranges
+from hudilike.compat import cached_property
 from hudilike.format.keys import POSITION_BITS, POSITION_MASK, KeyOrder, hash_keys, order_keys
 from hudilike.index.blocks import Blocks, hash_bounds, prefetch
 from hudilike.memory import release_if_tight

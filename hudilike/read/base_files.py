@@ -6,13 +6,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hudilike.batch import cast_array, shared_nulls
+from hudilike.compat import cached_property
 from hudilike.errors import CorruptTableError
 from hudilike.format import row_ids
 from hudilike.format.pages import Pages, PageTable, select_pages

@@ -2,13 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hudilike.arrays import Flags, Ints
+from hudilike.compat import cached_property
 from hudilike.format.keys import hash_keys
 
 MAX_ERASED_KEYS = 1_000_000

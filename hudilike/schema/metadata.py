@@ -5,12 +5,12 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, TypedDict
 
 import pyarrow as pa
 from pyarrow import types
 
+from hudilike.compat import cached_property
 from hudilike.errors import InvalidInputError, UnsupportedError, keyless_error
 from hudilike.format import private
 from hudilike.format.avro import to_avro

@@ -7,11 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import pyarrow as pa
 from pyarrow import types
 
+from hudilike.compat import cached_property
 from hudilike.errors import InvalidInputError, UnsupportedError
 from hudilike.format.avro import COMMENT, comment_of
 from hudilike.format.meta_columns import DELETED, META_COLUMNS

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from typing import ClassVar
@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hudilike.compat import cached_property
 from hudilike.format import row_ids
 from hudilike.format.row_ids import RowIds
 from hudilike.read.base_files import BaseFile

@@ -3,11 +3,12 @@
 import json
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
+from hudilike.compat import cached_property
 from hudilike.errors import CorruptTableError, UnsupportedError
 
 # A few bytes of schema could otherwise demand any amount of memory: a null `fixed` still takes

@@ -6,10 +6,11 @@ S3's passing errors. So they are turned off, and every call is repeated here.
 
 import os
 from collections.abc import Callable, Hashable
-from functools import cache, cached_property
+from functools import cache
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from hudilike.compat import cached_property
 from hudilike.errors import UnsupportedError
 from hudilike.storage.bucket.failures import CLIENT_ERRORS, Failure
 from hudilike.storage.bucket.s3 import S3Settings

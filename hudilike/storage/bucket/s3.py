@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from obstore.store import S3Store
 
+from hudilike.compat import cached_property
 from hudilike.errors import InvalidInputError
 from hudilike.storage.bucket.aws import AwsCredentials, has_profiles, read_profile
 from hudilike.storage.bucket.settings import COMMON_OPTIONS, Settings, is_true, merge

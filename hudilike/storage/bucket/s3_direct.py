@@ -8,7 +8,6 @@ import errno
 import ssl
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from urllib.parse import quote, unquote_plus, urlencode
 from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request
 from xml.etree import ElementTree
 
+from hudilike.compat import cached_property
 from hudilike.errors import missing_extra
 from hudilike.storage.bucket.aws import NoCredentialsError
 from hudilike.storage.bucket.failures import DirectRequestError, Failure, find_region, is_redirect

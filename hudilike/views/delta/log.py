@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hudilike.compat import cached_property
 from hudilike.errors import CorruptTableError, UnsupportedError
 from hudilike.storage import Storage
 from hudilike.views.columns import Json
