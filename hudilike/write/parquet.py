@@ -143,9 +143,10 @@ def _encode(
     unbounded: set[str],
     sizes: Sizes,
 ) -> EncodedFile:
-    options = _writer_options(first, unbounded.union(_UNFILTERED))
+    plain_bytes = _plain_bytes(first)
+    options = _writer_options(first, plain_bytes, unbounded.union(_UNFILTERED))
     # A row group that is encoded apart is in memory several times over.
-    width = sizes.memory_bytes // 64 // (_plain_bytes(first) + 1)
+    width = sizes.memory_bytes // 64 // (plain_bytes + 1)
     _under_way.add(own := object())
     try:
         if _free_cores(width) > 1 and (second := [*islice(rest, 1)]):
@@ -202,9 +203,9 @@ def _join(
     return _seal(file, metadata, sink.getvalue().to_pybytes().removeprefix(_MAGIC), pages)
 
 
-def _writer_options(first: pa.Table, unbounded: set[str]) -> dict[str, Any]:
+def _writer_options(first: pa.Table, plain_bytes: int, unbounded: set[str]) -> dict[str, Any]:
     flat = [field for field in first.schema if not types.is_nested(field.type)]
-    row_bytes = _plain_bytes(first) // max(len(first), 1) + 1
+    row_bytes = plain_bytes // max(len(first), 1) + 1
     return {
         "compression": "snappy",
         # Spark writes this version, and pyarrow's default differs by release.
